@@ -132,7 +132,7 @@ def test_host_data_are_centred_before_they_are_narrowed():
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_device_without_float64_gives_centred_float32_numpy_results(monkeypatch, x64):
     expected = rx.ols(1.7e9 + x, y + 1e9, cov="HC1")
-    monkeypatch.setattr("regrax.api.precision.has_float64", lambda: False)
+    monkeypatch.setattr("regrax.inputs.precision.has_float64", lambda: False)
     with jax.enable_x64(x64):
         fit = rx.ols(1.7e9 + x, y + 1e9, cov="HC1")
     assert (type(fit.coef), fit.coef.dtype) == (np.ndarray, np.float32)

@@ -10,7 +10,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import regrax as rx
-from regrax.api.inputs import prepare
+from regrax.inputs.problem import prepare
 
 
 @pytest.fixture

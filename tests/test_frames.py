@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import regrax as rx
-from regrax.api.inputs import prepare
+from regrax.inputs.problem import prepare
 
 DATA = {
     "x": [0, 1, 2, 3, 4, 5, None, 7, 8, 9],

@@ -11,7 +11,7 @@ from reference import assert_matches
 from samples import regression, seeds, weighting
 
 import regrax as rx
-from regrax.api import subsets as subsets_api
+from regrax.calls import subsets as subsets_api
 from regrax.many import subsets as subsets_kernels
 
 

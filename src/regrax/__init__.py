@@ -1,26 +1,30 @@
 """Multiple linear regression with its full statistics, in JAX."""
 
-from regrax.api.bootstrap import bootstrap, jackknife
-from regrax.api.checks import RegraxWarning
-from regrax.api.comparison import side_by_side
-from regrax.api.covariances import Cluster, NeweyWest
-from regrax.api.diagnostics import Diagnostics, Influence, diagnose, influence
-from regrax.api.fit import Fit
-from regrax.api.hypotheses import Anova, Derived, Test
-from regrax.api.many import ols_groups, ols_outcomes, ols_rolling
-from regrax.api.multiplicity import adjust_p
-from regrax.api.ols import f_test, ols
-from regrax.api.prediction import Prediction
-from regrax.api.randomised import PermutationTest, WildTest, permutation_test, wild_test
-from regrax.api.resampled import Bootstrap, Jackknife
-from regrax.api.scan import Scan, ols_scan
-from regrax.api.schemes import Blocks, Pairs, Wild
-from regrax.api.simulate import simulate
-from regrax.api.simulation import Measure, Simulation
-from regrax.api.stream import ols_stream
-from regrax.api.subsets import Subsets, ols_subsets
+from regrax.calls.bootstrap import bootstrap, jackknife
+from regrax.calls.comparison import side_by_side
+from regrax.calls.diagnostics import diagnose, influence
+from regrax.calls.many import ols_groups, ols_outcomes, ols_rolling
+from regrax.calls.multiplicity import adjust_p
+from regrax.calls.ols import f_test, ols
+from regrax.calls.randomised import permutation_test, wild_test
+from regrax.calls.scan import ols_scan
+from regrax.calls.simulate import simulate
+from regrax.calls.stream import ols_stream
+from regrax.calls.subsets import ols_subsets
 from regrax.core.status import Status
+from regrax.inputs.checks import RegraxWarning
+from regrax.inputs.covariances import Cluster, NeweyWest
+from regrax.inputs.schemes import Blocks, Pairs, Wild
 from regrax.report.tables import Report
+from regrax.results.diagnostics import Diagnostics, Influence
+from regrax.results.fit import Fit
+from regrax.results.hypotheses import Anova, Derived, Test
+from regrax.results.prediction import Prediction
+from regrax.results.randomised import PermutationTest, WildTest
+from regrax.results.resampled import Bootstrap, Jackknife
+from regrax.results.scan import Scan
+from regrax.results.simulation import Measure, Simulation
+from regrax.results.subsets import Subsets
 
 __version__ = "0.1.0"
 

@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from regrax.api.extras import require
 from regrax.cli.arguments import parse_arguments
+from regrax.inputs.extras import require
 from regrax.report.tables import table
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import regrax
-from regrax.api import checks
+from regrax.inputs import checks
 
 MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", ".")
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR0", "CR1", "CR2", "CR3", "newey-west")

@@ -7,10 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from regrax.api import checks
-from regrax.api.frames import listed
 from regrax.cli import numerals
 from regrax.cli.files import Sheet
+from regrax.inputs import checks
+from regrax.inputs.tables.frames import listed
 
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?\W*|(sum|average|mean)\W*", re.IGNORECASE)
 _TRUTHS = {"true": 1.0, "false": 0.0}

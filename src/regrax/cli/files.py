@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import polars as pl
 
-from regrax.api.extras import require
 from regrax.cli.numerals import holds_numbers, plain_type
+from regrax.inputs.extras import require
 
 SEPARATORS = ",;\t|"
 # The header is looked for among this many rows, and as many more suggest the columns' types.

@@ -13,9 +13,9 @@ import numpy as np
 
 import regrax
 from regrax import plots
-from regrax.api.extras import require
 from regrax.cli.model import Model, load
 from regrax.cli.output import Findings, Resampled, rendered
+from regrax.inputs.extras import require
 
 _MOST_HISTOGRAMS = 9
 

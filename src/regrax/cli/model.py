@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from regrax.api.expressions import columns_read
-from regrax.api.formulas import Formula, parse
 from regrax.cli import files
 from regrax.cli.columns import Columns, ends_in_sums
+from regrax.inputs.tables.expressions import columns_read
+from regrax.inputs.tables.formulas import Formula, parse
 
 _FEWEST_SUSPECT_LEVELS = 6
 

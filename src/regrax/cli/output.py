@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.api.fit import Fit
-from regrax.api.resampled import Bootstrap
 from regrax.report.common import interval_columns, status_notes
 from regrax.report.tables import Report, table
+from regrax.results.fit import Fit
+from regrax.results.resampled import Bootstrap
 
 FIELDS = (
     *("coef", "se", "t", "p", "aliased", "cov", "nobs", "n_dropped", "n_predictors", "rank"),

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from regrax.api.extras import require
+from regrax.inputs.extras import require
 
 Axes: TypeAlias = Any
 

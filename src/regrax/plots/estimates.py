@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from regrax.api import checks
-from regrax.api.fit import Fit
+from regrax.inputs import checks
 from regrax.plots.canvas import GUIDE, Axes, axes_for, one_model, plain
 from regrax.report.common import percent
+from regrax.results.fit import Fit
 
 _MOST_NAMED_TERMS = 60
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from regrax.api.diagnostics import Influence
-from regrax.api.extras import require
 from regrax.core.arrays import Array
+from regrax.inputs.extras import require
 from regrax.plots.canvas import GUIDE, Axes, axes_for, one_model, plain
+from regrax.results.diagnostics import Influence
 
 _LABELLED_ROWS = 3
 _MOST_VECTOR_POINTS = 5000

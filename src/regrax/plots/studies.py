@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from regrax.api import checks
-from regrax.api.results import cell_names
-from regrax.api.simulation import Measure, Simulation
+from regrax.inputs import checks
 from regrax.plots.canvas import GUIDE, Axes, axes_for, plain
 from regrax.report.common import percent
+from regrax.results.base import cell_names
+from regrax.results.simulation import Measure, Simulation
 
 MOST_CURVES = 20
 

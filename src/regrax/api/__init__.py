@@ -1,1 +1,0 @@
-"""The public calls: they validate, choose the precision, label and warn."""

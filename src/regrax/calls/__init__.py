@@ -1,0 +1,1 @@
+"""The public functions: each prepares its inputs, runs a kernel and wraps the result."""

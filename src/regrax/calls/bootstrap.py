@@ -1,0 +1,212 @@
+"""`bootstrap` and `jackknife`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array, Tree, is_traced
+from regrax.core.batching import Batched, over_models, share_schedule
+from regrax.core.feeding import require_memory
+from regrax.core.statistics import Estimate
+from regrax.inputs import checks, schemes
+from regrax.inputs.keys import key_words
+from regrax.inputs.labels import Labels
+from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.resampling.bootstrap import Job, bootstrap_one, jackknife_one
+from regrax.resampling.scheme import Groups
+from regrax.results.fit import Fit, FitArrays
+from regrax.results.resampled import Bootstrap, Jackknife, Resampling
+
+
+@dataclass(frozen=True)
+class _OfFit:
+    """A user's statistic as a function of the bare arrays; equal ones share compiled code."""
+
+    function: Callable[[Fit], Any]
+    labels: Labels
+
+    def __call__(self, estimate: Estimate) -> Array:
+        try:
+            value = self.function(Fit(FitArrays(estimate), self.labels))
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise TypeError(
+                "statistic is compiled by JAX, so it must use jax.numpy, and not NumPy, float() "
+                "or `if`, on the fit's values."
+            ) from error
+        if value is None or isinstance(value, dict | Fit):
+            raise TypeError(f"statistic must return an array, not {type(value).__name__}.")
+        return value
+
+
+def bootstrap(
+    X: Any,
+    y: Any,
+    *,
+    key: Any,
+    n_resamples: int = 9999,
+    scheme: Any = None,
+    interval: str | None = None,
+    statistic: Callable[[Fit], Any] | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = None,
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Bootstrap:
+    """Bootstrap the coefficients of `ols(X, y)`, or any statistic of that fit.
+
+    X is (..., n, k) and y (..., n). The models of a batch all get the same draws, as if each were
+    bootstrapped alone with this key. Options not listed here are those of `ols`.
+
+    Args:
+        key: An integer seed or a JAX key. It fixes resample i whatever the batch size, device or
+            number of resamples.
+        scheme: "pairs", "residual", "wild", "bayesian", or a `Pairs`, `Wild` or `Blocks`. The
+            default draws rows, or the clusters of a `Cluster` cov, or blocks for a `NeweyWest`.
+        interval: "percentile", "basic", "normal", "bca" or "studentized". The default is
+            "studentized" for the coefficients, "bca" for a statistic under a pairs scheme, and
+            otherwise "percentile".
+        statistic: A JAX function of one `Fit` that returns an array. As with `jit`, it is
+            compiled once, with the values that it then closes over.
+        cov: The covariance in each resample's fit. By default a studentized interval uses the
+            one that suits the scheme, and a statistic sees the classical one.
+        batch_size: Resamples worked on at once. The default suits the device.
+        mesh: A `jax.sharding.Mesh` whose devices share the work.
+        progress: Whether to show a progress bar. By default long work does, on a terminal or in
+            a notebook.
+
+    >>> import numpy as np, regrax as rx
+    >>> x = np.arange(30)
+    >>> y = 2 + x / 2 + np.sin(x)
+    >>> rx.bootstrap(x, y, key=0).conf_int(0.95).round(1)
+    array([[1.5, 2.6],
+           [0.5, 0.5]])
+    >>> rx.bootstrap(x, y, key=0, statistic=lambda fit: fit.r2).conf_int(0.95).round(2)
+    array([0.96, 0.98])
+    """
+    count, words = checks.whole("n_resamples", n_resamples), key_words(key)
+    scheme = schemes.chosen_scheme(scheme, cov)
+    interval = schemes.chosen_interval(interval, scheme, statistic is not None)
+    if cov is None:
+        cov = schemes.studentizing_cov(scheme) if interval == "studentized" else "classical"
+    problem = prepare(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        key=key,
+        extras=schemes.scheme_columns(scheme, cov),
+    )
+    resolved, groups, description = schemes.resolve(scheme, problem)
+    method = problem.method
+    if statistic is None and interval != "studentized":
+        method = replace(method, covariance=None)
+    job = Job(
+        method,
+        resolved,
+        count,
+        _of_fit(statistic, problem),
+        interval == "studentized",
+        interval == "bca",
+    )
+    outcome = _run(bootstrap_one, problem, groups, job, words)
+    if not is_traced(outcome):
+        failed = int(np.sum(outcome.n_failed))
+        total = count * outcome.status.size
+        problem.report(
+            outcome.status, f"{failed:,} of {total:,} resamples failed." if failed else ""
+        )
+    return Bootstrap(
+        outcome, Resampling(problem.labels, resolved, description, interval, _name(statistic))
+    )
+
+
+def jackknife(
+    X: Any,
+    y: Any,
+    *,
+    clusters: Any = None,
+    statistic: Callable[[Fit], Any] | None = None,
+    n_clusters: int | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Jackknife:
+    """Leave out each row or each cluster in turn, by subtracting its share of X'X: no refit.
+
+    The arguments are those of `bootstrap`. `clusters` are labels, (..., n), and default to those
+    of a `Cluster` cov; `n_clusters` is their number, needed only if they are traced.
+
+    >>> import regrax as rx
+    >>> rx.jackknife([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7]).samples[-1].round(3)
+    array([1.4, 0.8])
+    """
+    given = None if clusters is None else schemes.Pairs(clusters, n_clusters=n_clusters)
+    scheme = schemes.chosen_scheme(given, cov)
+    if not isinstance(scheme, schemes.Pairs):
+        raise ValueError("The jackknife ignores autocorrelation. Use bootstrap with rx.Blocks().")
+    problem = prepare(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        extras=schemes.scheme_columns(scheme, cov),
+    )
+    resolved, groups, description = schemes.resolve(scheme, problem)
+    method = replace(problem.method, covariance=None) if statistic is None else problem.method
+    count = problem.data.rows.X.shape[-2]
+    if scheme.clusters is not None:
+        count = schemes.resolve_clusters(problem, scheme.n_clusters)[2]
+    outcome = _run(
+        jackknife_one, problem, groups, Job(method, resolved, count, _of_fit(statistic, problem))
+    )
+    problem.report(outcome.status)
+    return Jackknife(
+        outcome, Resampling(problem.labels, resolved, description, None, _name(statistic))
+    )
+
+
+def _of_fit(statistic: Any, problem: Problem) -> _OfFit | None:
+    if statistic is not None and not callable(statistic):
+        raise TypeError("statistic must be a function of a Fit, such as lambda fit: fit.r2.")
+    return None if statistic is None else _OfFit(statistic, problem.labels)
+
+
+def _name(statistic: Any) -> str | None:
+    name = getattr(statistic, "__name__", "")
+    return None if statistic is None else name if name.isidentifier() else "statistic"
+
+
+def _run(
+    function: Callable[..., Tree], problem: Problem, groups: Groups, job: Job, *shared: Tree
+) -> Tree:
+    data = problem.data
+    batch = Batched((data, groups), data.ranks() + [1] * len(jax.tree.leaves(groups)))
+    work = job.work(*data.rows.X.shape[-2:])
+    if job.statistic is None and problem.precision.mode == "host":
+        cells = np.prod(batch.shape(), dtype=float) * job.count * len(problem.labels.terms)
+        require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")
+    size = batch.model_bytes() + work.count * work.item_bytes
+    outer, inner = share_schedule(job.method.schedule, batch, size, shared)
+    job = replace(job, method=replace(job.method, schedule=inner))
+    options = {"model_bytes": size, "schedule": outer}
+    return problem.precision.run(over_models, function, batch, *shared, job, **options)

@@ -1,0 +1,221 @@
+"""`ols_outcomes`, `ols_groups` and `ols_rolling`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array, is_traced, namespace
+from regrax.core.statistics import Estimate
+from regrax.core.status import Status
+from regrax.inputs import checks
+from regrax.inputs.codes import coded, has_label
+from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.many.groups import dropped_by_group, fit_groups
+from regrax.many.outcomes import fit_outcomes
+from regrax.many.rolling import dropped_by_window, fit_rolling
+from regrax.many.windows import Windows
+from regrax.results.fit import Fit, FitArrays
+from regrax.results.names import BatchLabels, Names
+
+
+def ols_outcomes(
+    X: Any,
+    Y: Any,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit each column of Y on one X: Y[:, j] = X b_j + e_j. The result has shape (..., m).
+
+    The options that are not listed are those of `ols`.
+
+    Args:
+        X: Predictors, (..., n, k), or a formula such as "a + b ~ x".
+        Y: Outcomes in columns, (..., n, m), or the formula's frame.
+        weights: Precisions, (n,) for all outcomes or (n, m) for each.
+        frequencies: Whole numbers, (n,) or (n, m).
+        missing: With "drop", each outcome leaves out its own incomplete rows, and so has its own
+            degrees of freedom. With "raise", an outcome that meets NaN gets a `status`.
+
+    >>> import numpy as np, regrax as rx
+    >>> Y = np.array([[1, 3, 2, 5, 4, 7], [2, np.nan, 1, 0, 1, -2]]).T
+    >>> fit = rx.ols_outcomes(np.arange(6), Y, missing="drop")
+    >>> fit.coef[:, 1].round(3), fit.df_resid
+    (array([ 1.029, -0.649]), array([4, 3]))
+    """
+    problem = prepare(
+        X,
+        Y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        outcomes=True,
+    )
+    estimate, dropped = problem.precision.run(fit_outcomes, problem.data, problem.method)
+    problem.report(estimate.status)
+    if dropped is None:
+        dropped = problem.n_dropped(estimate.status.shape)
+    if problem.labels.outcomes is None:
+        return Fit(FitArrays(estimate, dropped), problem.labels)
+    return _named_fit(problem, estimate, dropped, Names("outcome", problem.labels.outcomes))
+
+
+def ols_groups(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit y = X b_g + e within each group g. The result has shape (..., groups).
+
+    The models are in sorted label order. `fit.groups` holds their labels, and `fit.named(label)`
+    picks one. The options are those of `ols`, and apply within each group.
+
+    Args:
+        X: Predictors, (..., n, k), or a formula.
+        y: The response, (..., n), or the formula's frame.
+        groups: (n,) labels of any type and in any order, or a column name. They fix the shape of
+            the result, so under `jit` they must be concrete.
+
+    >>> import regrax as rx
+    >>> fit = rx.ols_groups([0, 0, 1, 1, 2, 2, 3], [1, 5, 3, 4, 2, 9, 6], list("bababab"))
+    >>> fit.groups, fit.nobs, fit.coef[:, 1].round(3)
+    (array(['a', 'b'], dtype=object), array([3, 4]), array([2. , 1.4]))
+    """
+    if groups is None:
+        raise TypeError("groups is missing: pass one label for each row, or a column name.")
+    if isinstance(groups, jax.core.Tracer):
+        raise TypeError(
+            "groups fixes the shape of the result, so it cannot be traced. Close over the labels, "
+            "or pass ols one row of 0/1 weights for each group."
+        )
+    problem = prepare(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        extras={"groups": groups},
+    )
+    labels, keep = problem.extras["groups"], problem.data.rows.keep
+    if labels.ndim != 1:
+        raise ValueError(f"groups must have shape (n,), one label for each row: {labels.shape}.")
+    # Rows without a label can only be among those left out.
+    labelled = None if keep is None else has_label(labels)
+    codes, count, distinct = coded("groups", labels, keep=labelled if is_traced(keep) else keep)
+    if count == 0:
+        raise ValueError("groups has no label in any row, so there is nothing to fit.")
+    estimate = problem.precision.run(fit_groups, problem.data, codes, count, problem.method)
+    problem.report(estimate.status)
+    dropped = None
+    if keep is not None:
+        lost = keep if labelled is None else keep | ~labelled
+        shape = estimate.status.shape
+        dropped = problem.precision_for(lost).run(dropped_by_group, lost, codes, shape=shape)
+    return _named_fit(problem, estimate, dropped, Names("group", distinct))
+
+
+def _named_fit(problem: Problem, estimate: Estimate, dropped: Array, names: Names) -> Fit:
+    positions = np.broadcast_to(np.arange(len(names.values), dtype=np.int32), estimate.status.shape)
+    arrays = FitArrays(estimate, dropped, namespace(estimate).asarray(positions))
+    return Fit(arrays, BatchLabels.of(problem.labels, names=names))
+
+
+def ols_rolling(
+    X: Any,
+    y: Any,
+    window: int | None,
+    *,
+    min_nobs: int | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit model i to rows i - window + 1 to i. The result has shape (..., n).
+
+    The options that are not listed are those of `ols`. Dropped rows keep their places. With the
+    classical `cov` the cost does not depend on the window; a robust one revisits every window.
+
+    Args:
+        X: Predictors, (..., n, k), or a formula.
+        y: The response, (..., n), or the formula's frame.
+        window: Rows in a window, or None for windows that expand from row 0.
+        min_nobs: The fewest observations to fit. By default rolling fits start with the first
+            whole window, and expanding ones with one more observation than coefficients. A window
+            that is not fitted is NaN and has the status NO_RESIDUAL_DF, without a warning.
+
+    >>> import regrax as rx
+    >>> rx.ols_rolling([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7], 4).coef[:, 1].round(3)
+    array([nan, nan, nan, 1.1, 0.6, 1.4])
+    """
+    problem = prepare(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+    )
+    windows = _windows(problem, window, min_nobs)
+    run, keep = problem.precision.run, problem.data.rows.keep
+    estimate = run(fit_rolling, problem.data, windows, problem.method)
+    if not is_traced(estimate.status):
+        status, nobs = np.asarray(estimate.status), np.asarray(estimate.nobs)
+        skipped = (nobs < windows.least) | (np.arange(windows.n) < windows.first)
+        problem.report(np.where(skipped, status & ~int(Status.NO_RESIDUAL_DF), status))
+    dropped = None
+    if keep is not None:
+        dropped = run(dropped_by_window, keep, length=windows.length, shape=estimate.status.shape)
+    return Fit(FitArrays(estimate, dropped), problem.labels)
+
+
+def _windows(problem: Problem, window: Any, min_nobs: Any) -> Windows:
+    rows = problem.data.rows
+    n = rows.X.shape[-2]
+    length = n if window is None else checks.whole("window", window)
+    if min_nobs is None:
+        if length > n:
+            raise ValueError(
+                f"window={length:,} is longer than the {n:,} rows, so no window is whole. Shorten "
+                "it, or pass min_nobs."
+            )
+        if window is not None:
+            return Windows(n, length, 0, length - 1)
+        least = len(problem.labels.terms) + 1
+    else:
+        least = checks.whole("min_nobs", min_nobs)
+    length = min(length, n)
+    if least > length and rows.frequencies is None:
+        raise ValueError(
+            f"min_nobs is {least:,}, but no window has more than {length:,} rows, so none would "
+            "be fitted."
+        )
+    return Windows(n, length, least, 0)

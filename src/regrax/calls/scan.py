@@ -1,0 +1,90 @@
+"""`ols_scan`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from regrax.core.arrays import namespace
+from regrax.core.status import FATAL
+from regrax.inputs import checks
+from regrax.inputs.labels import Labels
+from regrax.inputs.precision import narrowed
+from regrax.inputs.problem import prepare, schedule_of
+from regrax.inputs.tables.sources import check_indexes, named_matrix
+from regrax.many.scan import fit_scan, project
+from regrax.results.names import BatchLabels, Names
+from regrax.results.scan import Scan, ScanArrays
+
+
+def ols_scan(
+    candidates: Any,
+    y: Any,
+    covariates: Any = None,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Scan:
+    """Test b_j in y = covariates c + candidates[:, j] b_j + e, for each j in turn.
+
+    The options that are not listed are those of `ols`. The covariates are projected out once. A
+    candidate with gaps of its own, or any candidate under a robust `cov`, takes a whole fit.
+
+    Args:
+        candidates: (n, m), or a frame. Small integers, such as int8, are widened chunk by chunk.
+        y: The response, (n,), or a formula of the response on the covariates.
+        covariates: (n, k), the formula's frame, or None.
+        missing: With "drop", each candidate also leaves out its own missing rows. With "raise",
+            a candidate that holds NaN gets a `status`.
+
+    >>> import numpy as np, regrax as rx
+    >>> candidates = np.array([[0, 1, 2, 3, 4, 5], [1, 0, 0, 1, 1, 0]], np.int8).T
+    >>> scan = rx.ols_scan(candidates, [1, 3, 2, 5, 4, 7], covariates=[0, 0, 0, 1, 1, 1])
+    >>> scan.t.round(3), scan.df_resid
+    (array([ 1.236, -3.464]), array([3, 3]))
+    """
+    check_indexes({"candidates": candidates, "y": y, "covariates": covariates})
+    candidates, names = named_matrix("candidates", candidates)
+    candidates = candidates[:, None] if candidates.ndim == 1 else candidates
+    if candidates.ndim != 2 or 0 in candidates.shape:
+        raise ValueError(
+            f"candidates must have shape (n, m), with at least one of each: {candidates.shape}."
+        )
+    n, m = candidates.shape
+    # Without any column there would be no model to project on; one of zeros changes nothing.
+    bare = covariates is None and not isinstance(y, str)
+    if bare:
+        covariates = np.zeros((n, int(not checks.boolean("intercept", intercept))), np.int8)
+    is_formula = isinstance(y, str) and "~" in y
+    problem = prepare(
+        *((y, covariates) if is_formula else (covariates, y)),
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing="drop" if missing is None and names is not None else missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        beside=candidates,
+    )
+    problem.require_one_model("ols_scan")
+    rows, method, run = problem.data.rows, problem.method, problem.precision.run
+    if len(rows.X) != n:
+        hint = " Pass them transposed, as (n, m)." if len(rows.X) == m else ""
+        raise ValueError(f"candidates has {n} rows but y has {len(rows.X)}: they must match.{hint}")
+    projection = problem.precision_for(rows).run(project, rows, method.model)
+    problem.report(projection.null.status & FATAL)
+    candidates, _ = narrowed("candidates", candidates, 0, problem.precision, method.model.intercept)
+    tests = run(fit_scan, candidates, rows, projection, method, problem.drops)
+    problem.report(tests.status)
+    labels: Labels = problem.labels
+    if bare:
+        labels = dataclasses.replace(labels, n_columns=0)
+    member = namespace(tests).arange(m, dtype=np.int32)
+    named = Names("candidate", names) if names else None
+    return Scan(ScanArrays(tests, member), BatchLabels.of(labels, names=named))

@@ -1,0 +1,154 @@
+"""`ols_stream`."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from regrax.core.arrays import is_traced
+from regrax.core.feeding import progress_bar
+from regrax.inputs import checks
+from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.inputs.tables.frames import is_frame
+from regrax.inputs.tables.sources import check_indexes, later_source
+from regrax.many.stream import Stream
+from regrax.results.fit import Fit, FitArrays
+
+_SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
+
+
+def ols_stream(
+    chunks: Iterable[Any],
+    *,
+    intercept: bool = True,
+    weights: str | None = None,
+    frequencies: str | None = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit y = Xb + e to rows that arrive in chunks, in one pass and flat memory.
+
+    Each chunk is reduced to a triangular factor of [1 X y] and then let go, so the result is as
+    accurate as a centred QR. A chunk may have any number of rows, and need not have full rank.
+
+    Args:
+        chunks: An iterable of `(X, y)` or `(formula, frame)`. A third item gives arrays for that
+            chunk's rows, as in `(X, y, {"weights": w})`. The first chunk fixes a formula's levels
+            and transforms.
+        intercept: Whether to add a constant, as the first coefficient.
+        weights: The name of a column of precisions, for chunks that are frames.
+        frequencies: The name of a column of counts, likewise.
+        cov: Only "classical": the others need the residuals, and so a second pass.
+        missing: As in `ols`.
+        progress: Whether to show the chunks done. By default, on a terminal or in a notebook.
+
+    >>> import regrax as rx
+    >>> chunks = iter([([0], [1]), ([1, 2, 3], [3, 2, 5]), ([4, 5], [4, 7])])
+    >>> rx.ols_stream(chunks).coef.round(4)
+    array([1.0952, 1.0286])
+    """
+    if not (isinstance(cov, str) and cov.lower() == "classical"):
+        raise ValueError(
+            'ols_stream takes only cov="classical": a robust covariance needs a second pass over '
+            "the rows. Use ols, which also reads a numpy.memmap chunk by chunk."
+        )
+    named = {"weights": weights, "frequencies": frequencies}
+    named = {option: name for option, name in named.items() if name is not None}
+    if any(not isinstance(name, str) for name in named.values()):
+        raise TypeError(f"In a stream, weights and frequencies are column names. {_SHAPE}.")
+    schedule = schedule_of(progress=progress)
+    reader = _Reader(intercept, missing, named)
+    with progress_bar(operator.length_hint(chunks) or math.inf, schedule.progress) as advance:  # type: ignore[arg-type]
+        for number, chunk in enumerate(chunks):
+            try:
+                reader.read(chunk)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
+                raise
+            advance(number + 1)
+    return reader.finish()
+
+
+class _Reader:
+    """Checks each chunk against the first, and keeps the running totals."""
+
+    def __init__(self, intercept: bool, missing: str | None, named: dict[str, Any]) -> None:
+        self.intercept, self.missing, self.named = intercept, missing, named
+        # The first chunk's problem, without its rows.
+        self.first: Problem | None = None
+        self.options: set[str] = set()
+        self.stream: Stream | None = None
+        self.dropped: Any = None
+        self.nobs = 0
+
+    def read(self, chunk: Any) -> None:
+        if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+            raise TypeError(f"{_SHAPE}, not {type(chunk).__name__}.")
+        X, y, own = chunk if len(chunk) == 3 else (*chunk, {})
+        if not isinstance(own, Mapping) or not set(own) <= {"weights", "frequencies"} - {
+            *self.named
+        }:
+            raise TypeError(f"{_SHAPE}, with no option that the call has named already.")
+        table: Any = y if isinstance(X, str) else X
+        if _is_empty(table) and (isinstance(X, str) or isinstance(y, str) or _is_empty(y)):
+            return
+        if self.first is None:
+            problem = prepare(
+                X, y, intercept=self.intercept, missing=self.missing, **self.named, **own
+            )
+            self.first, self.options = problem._replace(data=None), set(own)  # type: ignore[arg-type]
+            self.stream = Stream(problem.method)
+        else:
+            problem = self._later(self.first, X, y, table, own)
+        problem.require_one_model("ols_stream")
+        assert self.stream is not None
+        factor = problem.precision.run(self.stream.add, problem.data)
+        problem.report(factor.status)
+        if (dropped := problem.n_dropped(())) is not None:
+            self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
+        if not is_traced(nobs := factor.tally.nobs):
+            self.nobs += int(nobs)
+            if self.nobs > np.iinfo(nobs.dtype).max:
+                raise ValueError(f"The stream has more rows than {nobs.dtype} counts; use float64.")
+
+    def _later(self, first: Problem, X: Any, y: Any, table: Any, own: Any) -> Problem:
+        if set(own) != self.options:
+            raise ValueError("Either every chunk has weights, or none; likewise frequencies.")
+        check_indexes({"X": table} | dict(own))
+        if self.named and not (is_frame(table) or isinstance(table, Mapping)):
+            raise TypeError("weights or frequencies names a column, but this chunk is no frame.")
+        options = {option: table[name] for option, name in self.named.items()} | dict(own)
+        problem = prepare(
+            *later_source(X, y, first.labels),
+            intercept=first.labels.intercept,
+            missing="drop" if first.drops else "raise",
+            **options,
+        )
+        if problem.labels.n_columns != first.labels.n_columns:
+            raise ValueError(
+                f"X has {problem.labels.n_columns} columns, but had {first.labels.n_columns} in "
+                "the first chunk."
+            )
+        if problem.precision != first.precision:
+            raise TypeError(
+                "The chunks must all be NumPy data, or all JAX arrays of one precision."
+            )
+        return problem._replace(labels=first.labels)
+
+    def finish(self) -> Fit:
+        if self.first is None or self.stream is None:
+            raise ValueError("The stream has no rows. Was its generator used up already?")
+        estimate = self.first.precision.run(self.stream.finish)
+        checks.warn_about(estimate.status)
+        return Fit(FitArrays(estimate, self.dropped), self.first.labels)
+
+
+def _is_empty(values: Any) -> bool:
+    return (
+        len(values) == 0
+        if isinstance(values, list | tuple)
+        else getattr(values, "shape", (1,))[:1] == (0,)
+    )

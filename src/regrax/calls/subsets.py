@@ -1,0 +1,118 @@
+"""`ols_subsets`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array, is_traced, namespace
+from regrax.core.feeding import require_memory
+from regrax.inputs import checks
+from regrax.inputs.labels import Labels
+from regrax.inputs.precision import as_numbers
+from regrax.inputs.problem import prepare, schedule_of
+from regrax.many.factor import factor_of
+from regrax.many.picking import without_rows
+from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly
+from regrax.results.fit import FitArrays
+from regrax.results.names import BatchLabels
+from regrax.results.subsets import Recipe, Subsets
+
+_MOST_ENUMERATED_TERMS = 26
+_MOST_KEPT_BASIS_BYTES = 1 << 24
+
+
+def ols_subsets(
+    X: Any,
+    y: Any,
+    masks: Any,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    batch_size: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Subsets:
+    """Fit y on X[:, mask] for each mask, from one factor of the data. The result has shape (m,).
+
+    The options are those of `ols`. All models have the same rows, so their criteria compare. A
+    robust `cov` takes one more pass over the rows for each model.
+
+    Args:
+        X: Predictors, (n, k), or a formula.
+        y: The response, (n,), or the formula's frame.
+        masks: Booleans, (m, k), or "all" for every subset of the terms, where model i has term j
+            if bit j of i is set. Any intercept is in every model.
+
+    >>> import numpy as np, regrax as rx
+    >>> X = np.array([[0, 1, 2, 3, 4, 5], [1, 0, 0, 1, 1, 0]]).T
+    >>> fit = rx.ols_subsets(X, [1, 3, 2, 5, 4, 7], "all")
+    >>> fit.bic.round(2), fit.best("bic").masks
+    (array([26.97, 19.3 , 28.59, 20.89]), array([ True, False]))
+    """
+    if everything := isinstance(masks, str):
+        checks.choice("masks", masks, ("all",))
+    else:
+        masks = as_numbers("masks", masks)
+    problem = prepare(
+        X,
+        y,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        cov=cov,
+        missing=missing,
+        schedule=schedule_of(batch_size, mesh, progress),
+        beside=None if everything else masks,
+    )
+    problem.require_one_model("ols_subsets")
+    masks = _all_masks(problem.labels) if everything else _checked(masks, problem.labels)
+    data, method, run = problem.data, problem.method, problem.precision.run
+    factor = problem.precision_for(data.rows).run(factor_of, data.rows, method.model.real)
+    problem.report(factor.status)
+    source = Source(factor, data if method.covariance else without_rows(data))
+    labels: Labels = problem.labels
+    basis_bytes = len(masks) * len(labels.terms) ** 2 * method.model.real.itemsize
+    if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance or is_traced((source, masks)):
+        estimate = run(fit_subsets, masks, source, method)
+    else:
+        estimate = run(fit_subsets_briefly, masks, source, method)
+        recipe = Recipe(jax.tree.map(np.asarray, source))
+        labels = BatchLabels.of(labels, recipe=recipe)
+    problem.report(estimate.status)
+    dropped = problem.n_dropped(estimate.status.shape)
+    return Subsets(FitArrays(estimate, dropped, namespace(estimate).asarray(masks)), labels)
+
+
+def _checked(masks: Array, labels: Labels) -> Array:
+    k = labels.n_columns
+    if masks.ndim != 2 or masks.shape[1] != k or 0 in masks.shape:
+        raise ValueError(
+            f"masks has shape {masks.shape}, but needs (m, {k}): at least one row, and one column "
+            "for each predictor, without the intercept."
+        )
+    if is_traced(masks):
+        return masks != 0
+    masks = np.asarray(masks)
+    if masks.dtype != bool and np.any((masks != 0) & (masks != 1)):
+        raise ValueError("masks must hold True and False, or 1 and 0, not positions of columns.")
+    return masks.astype(bool)
+
+
+def _all_masks(labels: Labels) -> Array:
+    terms = labels.term_groups
+    if not 0 < len(terms) <= _MOST_ENUMERATED_TERMS:
+        raise ValueError(
+            f'masks="all" takes from 1 to {_MOST_ENUMERATED_TERMS} terms, not {len(terms)}. Pass '
+            "the masks that you need."
+        )
+    count = 1 << len(terms)
+    require_memory(count * (26 * labels.n_columns + 200), "Pass the masks that you need.")
+    bit = np.zeros(labels.n_columns, int)
+    for j, term in enumerate(terms):
+        bit[np.subtract(term.positions, labels.intercept)] = j
+    octets = np.arange(count, dtype="<u4").view(np.uint8).reshape(count, 4)
+    return np.unpackbits(octets, axis=1, bitorder="little").view(bool).take(bit, axis=1)

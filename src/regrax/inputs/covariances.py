@@ -1,0 +1,148 @@
+"""The `cov` option: what users write, and what it resolves to."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array
+from regrax.inference.autocorrelated import Autocorrelated
+from regrax.inference.clustered import Clustered
+from regrax.inference.heteroskedastic import Heteroskedastic
+from regrax.inference.scores import Covariance
+from regrax.inputs import checks
+from regrax.inputs.codes import Coding, coded, intersection
+
+_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3")
+_MOST_ADJUSTMENT_ENTRIES = 1 << 26
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    """Errors may be correlated within clusters: V = B (Σ s_g s_g') B, with cluster scores s_g.
+
+    Args:
+        ids: Labels of any type and order, of shape (..., n), or a column name. A tuple of two
+            gives two-way clusters, V = V_a + V_b - V_ab.
+        kind: "CR0" has no correction. "CR1" multiplies by G/(G - 1) · (n - 1)/(n - rank). "CR2"
+            is Bell and McCaffrey's, with Satterthwaite degrees of freedom. "CR3" is the
+            leave-one-cluster-out jackknife. Two-way clusters take "CR0" or "CR1".
+        n_clusters: The number of clusters, or a pair of them. Needed only for traced `ids`.
+
+    >>> import regrax as rx
+    >>> cov = rx.Cluster(["a", "a", "b", "b", "c", "c"])
+    >>> rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7], cov=cov).se.round(3)
+    array([0.488, 0.114])
+    """
+
+    ids: Any
+    kind: str = "CR1"
+    n_clusters: int | tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        kind = checks.choice("kind", self.kind, ("CR0", "CR1", "CR2", "CR3"))
+        object.__setattr__(self, "kind", kind)
+        if len(self.ways) > 2:
+            raise ValueError(f"Clusters can go one or two ways, not {len(self.ways)}.")
+        if len(self.ways) == 2 and kind in ("CR2", "CR3"):
+            raise ValueError(f'Two-way clusters take kind="CR0" or "CR1", not {kind!r}.')
+
+    @property
+    def ways(self) -> tuple[Any, ...]:
+        ids = self.ids
+        if isinstance(ids, tuple) and ids and (len(ids) <= 2 or hasattr(ids[0], "shape")):
+            return ids
+        return (ids,)
+
+
+@dataclass(frozen=True)
+class NeweyWest:
+    """Errors may be autocorrelated: V = B (Σ_l (1 - |l|/(lags + 1)) Σ_t s_t s_{t-l}') B.
+
+    Args:
+        lags: The longest lag that counts. The default is floor(4 (n/100)^(2/9)).
+
+    >>> import regrax as rx
+    >>> rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7], cov=rx.NeweyWest(1)).se.round(3)
+    array([0.294, 0.117])
+    """
+
+    lags: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.lags is not None:
+            object.__setattr__(self, "lags", checks.whole("lags", self.lags, 0))
+
+
+class Resolved(NamedTuple):
+    covariance: Covariance | None
+    codes: tuple[Array, ...] | None
+    description: str
+
+
+def cluster_columns(cov: Any) -> dict[str, Any]:
+    """The per-row labels that `cov` brings, under the names that messages use."""
+    if not isinstance(cov, Cluster):
+        return {}
+    return dict(zip(("clusters", "second clusters"), cov.ways, strict=False))
+
+
+def resolve(cov: Any, columns: dict[str, Any], keep: Array, p: int, frequencies: bool) -> Resolved:
+    if isinstance(cov, str) and cov == "classical":
+        return Resolved(None, None, cov)
+    if isinstance(cov, NeweyWest):
+        if frequencies:
+            raise ValueError("NeweyWest needs rows in time order, which frequencies do not have.")
+        lags = "automatic" if cov.lags is None else cov.lags
+        return Resolved(Autocorrelated(cov.lags), None, f"Newey-West, {lags} lags")
+    if isinstance(cov, Cluster):
+        return _clustered(cov, columns, keep, p)
+    try:
+        name = checks.choice("cov", cov, _NAMES)
+    except ValueError as error:
+        raise ValueError(f"{error} It can also be rx.Cluster(ids) or rx.NeweyWest(lags).") from None
+    return Resolved(None if name == "classical" else Heteroskedastic(name), None, name)
+
+
+def _clustered(cov: Cluster, columns: dict[str, Any], keep: Array, p: int) -> Resolved:
+    names = list(cluster_columns(cov))
+    bounds = cov.n_clusters if isinstance(cov.n_clusters, tuple) else (cov.n_clusters,) * len(names)
+    if len(bounds) != len(names):
+        raise ValueError(
+            f"n_clusters needs one number for each of {len(names)} ways of clustering."
+        )
+    codings = [cluster_coding(n, columns[n], b, keep) for n, b in zip(names, bounds, strict=True)]
+    counts = " and ".join(f"{_count_kept(coding, keep):,}" for coding in codings)
+    if len(codings) == 2:
+        codings.append(intersection(*codings))
+    covariance = Clustered(cov.kind, tuple(_room_for(coding.count) for coding in codings))
+    if covariance.needs_grams and codings[0].count * p * p > _MOST_ADJUSTMENT_ENTRIES:
+        raise ValueError(
+            f"{cov.kind} keeps a {p} x {p} matrix for each of {counts} clusters, past the limit "
+            f'of {_MOST_ADJUSTMENT_ENTRIES:,} entries. Use kind="CR1".'
+        )
+    return Resolved(covariance, tuple(c.codes for c in codings), f"{cov.kind}, {counts} clusters")
+
+
+def _room_for(count: int) -> int:
+    """Spare clusters are empty, and let similar counts share compiled code."""
+    grain = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // grain) * grain
+
+
+def cluster_coding(name: str, ids: Any, bound: int | None, keep: Array) -> Coding:
+    if isinstance(ids, jax.core.Tracer) and bound is None:
+        raise ValueError(f"Traced {name} need their number: pass n_clusters as well.")
+    coding = coded(name, ids, None if bound is None else checks.whole("n_clusters", bound), keep)
+    if _count_kept(coding, keep) < 2:
+        raise ValueError(f"{name} has a single cluster, but at least 2 are needed.")
+    return coding
+
+
+def _count_kept(coding: Coding, keep: Array) -> int:
+    """The clusters that have rows left, where that is known and the same for all models."""
+    on_host = isinstance(keep, np.ndarray) and isinstance(coding.codes, np.ndarray)
+    if not (on_host and keep.ndim == coding.codes.ndim == 1 and keep.any()):
+        return coding.count
+    return int(np.count_nonzero(np.bincount(coding.codes[keep])))

@@ -1,0 +1,296 @@
+"""The one input layer: whatever users pass becomes `Data`, a `Method` and `Labels`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array, Tree, is_traced, namespace
+from regrax.core.batching import Batched, over_models
+from regrax.core.chunking import Schedule
+from regrax.core.moments import Model
+from regrax.core.rows import Data, Rows
+from regrax.core.staging import rearrangement
+from regrax.core.status import FATAL, Status
+from regrax.inputs import checks, covariances
+from regrax.inputs.codes import as_labels, has_label
+from regrax.inputs.labels import MOST_PREDICTORS, Labels
+from regrax.inputs.precision import Precision, as_numbers, narrowed
+from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
+from regrax.many.stacked import Method
+
+
+class Problem(NamedTuple):
+    data: Data
+    method: Method
+    labels: Labels
+    precision: Precision
+    # The other per-row labels that the call brought, checked for length, by argument name.
+    extras: dict[str, Array]
+    # Whether rows with missing values are left out.
+    drops: bool = False
+
+    def n_dropped(self, shape: tuple[int, ...]) -> Array:
+        keep = self.data.rows.keep
+        return None if keep is None else self.precision.run(_count_dropped, keep, shape=shape)
+
+    def precision_for(self, arrays: Tree) -> Precision:
+        """For work on only some of the arrays, which is done at once if those are concrete."""
+        concrete = self.precision.mode == "traced" and not is_traced(arrays)
+        return self.precision._replace(mode="device") if concrete else self.precision
+
+    def require_one_model(self, call: str) -> None:
+        if shape := Batched(self.data, self.data.ranks()).shape():
+            raise ValueError(
+                f"{call} takes one X, (n, k), and one y, (n,), but these make a batch of shape "
+                f"{shape}. Call it for each, or use jax.vmap."
+            )
+
+    def each_model(self, function: Callable[..., Any], *shared: Any, cost: int = 1) -> Any:
+        """`function(data, method, *shared, refine=)` over the batch, with trouble reported.
+
+        `cost` is its working memory as a multiple of the data.
+        """
+        batch = Batched(self.data, self.data.ranks())
+        options = {"model_bytes": cost * batch.model_bytes(), "schedule": self.method.schedule}
+        result = self.precision.run(over_models, function, batch, self.method, *shared, **options)
+        self.report(result.status)
+        return result
+
+    def report(self, status: Array, detail: str = "") -> None:
+        """Raise if the one model, or an input that all share, is unusable; else warn."""
+        if isinstance(status, jax.core.Tracer):
+            return
+        status = np.asarray(status)
+        if not np.count_nonzero(status):
+            return
+        if np.all(status & int(Status.BAD_WEIGHTS)) or (status.ndim == 0 and status & FATAL):
+            self._raise_bad_value()
+        checks.warn_about(status, detail)
+
+    def _raise_bad_value(self) -> None:
+        rows = jax.tree.map(np.asarray, self.data.rows)
+        used = True if rows.keep is None else rows.keep
+        for name, values in (("weights", rows.weights), ("frequencies", rows.frequencies)):
+            if values is not None:
+                valid = np.isfinite(values) & (values >= 0)
+                if name == "frequencies":
+                    valid &= values == np.floor(values)
+                rule = "not negative" if name == "weights" else "whole and not negative"
+                _refuse_first(name, values, ~valid & used, f"{name} must be finite and {rule}.")
+                used = used & (values != 0)
+        for j in np.flatnonzero(~np.isfinite(rows.X).all(axis=0)) if rows.X.ndim == 2 else ():
+            column = f"column {j} ({self.labels.predictors[j]})"
+            _refuse_first("X", rows.X[:, j], ~np.isfinite(rows.X[:, j]) & used, column=column)
+        _refuse_first("y", rows.y, ~np.isfinite(rows.y) & used)
+
+
+def _refuse_first(name: str, values: Array, bad: Array, rule: str = "", column: str = "") -> None:
+    if not bad.any():
+        return
+    index = tuple(np.argwhere(bad)[0])
+    value = np.broadcast_to(values, bad.shape)[index]
+    place = f"row {index[-1]}" + (f", {column}" if column else "")
+    if np.isnan(value):
+        raise ValueError(f'{name} has NaN in {place}. Pass missing="drop" to leave such rows out.')
+    raise ValueError(f"{name} has {value:g} in {place}, but {rule or 'data must be finite.'}")
+
+
+@rearrangement
+def _count_dropped(keep: Array, *, shape: tuple[int, ...]) -> Array:
+    return namespace(keep).broadcast_to((~keep).sum(axis=-1), shape)
+
+
+def prepare(
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    frequencies: Any = None,
+    cov: Any = "classical",
+    missing: str | None = None,
+    schedule: Schedule = Schedule(),
+    key: Any = None,
+    extras: dict[str, Any] | None = None,
+    outcomes: bool = False,
+    beside: Tree = None,
+) -> Problem:
+    """With `outcomes`, y and any weights are (..., n, m), and the outcomes join the batch.
+
+    `beside` holds the call's other arrays, which count only towards the precision.
+    """
+    given = {"weights": weights, "frequencies": frequencies}
+    given |= covariances.cluster_columns(cov) | (extras or {})
+    columns = {name: values for name, values in given.items() if values is not None}
+    source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes)
+    X, y, columns = _shaped(source, outcomes)
+    weights, frequencies = columns.pop("weights", None), columns.pop("frequencies", None)
+    precision = Precision.of((X, y, weights, frequencies, beside), key)
+    if columns and is_traced(columns):
+        precision = Precision.of((X, y, weights, frequencies, beside, columns), key)
+
+    if missing is None:
+        missing = "drop" if source.is_table else "raise"
+    keep = None
+    if missing != "raise" and checks.choice("missing", missing, ("raise", "drop")) == "drop":
+        keep = _complete_rows(X, [v for v in (y, weights, frequencies) if v is not None], columns)
+    k = X.shape[-1]
+    resolved = covariances.resolve(
+        cov, columns, keep, k + source.intercept, frequencies is not None
+    )
+
+    X, x_origin = narrowed("X", X, -2, precision, source.intercept)
+    y, y_origin = narrowed("y", y, -1, precision, source.intercept)
+    rows = Rows(
+        X, y, _real(weights, precision), _real(frequencies, precision), keep, resolved.codes
+    )
+    labels = Labels(
+        k,
+        source.intercept,
+        source.names,
+        source.response,
+        resolved.description,
+        weights is not None,
+        source.groups,
+        source.encoding,
+        source.outcomes,
+    )
+    method = Method(Model(source.intercept, precision.real), resolved.covariance, schedule)
+    data = Data(rows, x_origin, y_origin)
+    return Problem(data, method, labels, precision, columns, missing.lower() == "drop")
+
+
+def _real(values: Array, precision: Precision) -> Array:
+    if values is None or values.dtype == precision.real:
+        return values
+    return values.astype(precision.real)
+
+
+def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:
+    X, y = as_numbers("X", source.X), as_numbers("y", source.y)
+    if X.ndim == 0 or y.ndim == 0:
+        raise ValueError("X must have shape (..., n, k) and y (..., n), but one is a scalar.")
+    X = X[:, None] if X.ndim == 1 else X
+    n, k = X.shape[-2:]
+    if n == 0:
+        raise ValueError("X has no rows (n = 0), so there is nothing to fit.")
+    if k == 0 and not source.intercept:
+        raise ValueError("X has no columns and intercept=False, so there is nothing to fit.")
+    if k > MOST_PREDICTORS:
+        raise ValueError(
+            f"X has {k:,} columns, past the limit of {MOST_PREDICTORS:,}. Is it transposed? "
+            "To test many columns one at a time, use ols_scan."
+        )
+    columns = {
+        name: as_numbers(name, v) if name in NUMERIC_COLUMNS else as_labels(v)
+        for name, v in source.columns.items()
+    }
+    if outcomes:
+        X, y, columns = _outcomes_first(X, y, columns)
+    else:
+        y = _response(y, X)
+    if columns or X.ndim > 2 or y.ndim > 1:
+        _check_batch(X, {"y": y} | columns)
+    return X, y, columns
+
+
+def _response(y: Array, X: Array) -> Array:
+    n = X.shape[-2]
+    if y.ndim > 1 and y.shape[-2] == n > 1:
+        if y.shape[-1] == 1:
+            return y[..., 0]
+        if y.shape[-1] != n:
+            raise ValueError(
+                f"y has shape {y.shape}, but its last axis must be the {n} rows of X. For "
+                f"outcomes in columns, call ols_outcomes(X, Y), or pass y with its axes swapped."
+            )
+        if X.ndim == y.ndim == 2:
+            raise ValueError(
+                f"y is square, {y.shape}, so its outcomes could be rows or columns. For rows, "
+                "pass X[None]; for columns, call ols_outcomes(X, Y)."
+            )
+    if y.shape[-1] != n:
+        hint = " X looks transposed: pass it as (n, k)." if X.shape[-1] == y.shape[-1] else ""
+        raise ValueError(f"X has {n} rows but y has {y.shape[-1]}: they must match.{hint}")
+    return y
+
+
+def _outcomes_first(X: Array, Y: Array, columns: dict[str, Array]) -> tuple[Array, Array, Any]:
+    n = X.shape[-2]
+    if Y.ndim < 2 or Y.shape[-2] != n:
+        raise ValueError(f"Y must have shape (n, m) with n = {n}, one outcome a column: {Y.shape}.")
+
+    def by_outcome(values: Array) -> Array:
+        if values.ndim == Y.ndim and values.shape[-2] == n:
+            return values.swapaxes(-1, -2)
+        return values[..., None, :] if values.ndim > 1 else values
+
+    X = X if X.ndim == 2 else X[..., None, :, :]
+    return X, Y.swapaxes(-1, -2), {name: by_outcome(values) for name, values in columns.items()}
+
+
+def _check_batch(X: Array, vectors: dict[str, Array]) -> None:
+    n, batch = X.shape[-2], X.shape[:-2]
+    for name, values in vectors.items():
+        if values.shape[-1:] != (n,):
+            raise ValueError(
+                f"{name} has shape {values.shape}, but needs one value for each of the {n} rows "
+                "along its last axis."
+            )
+        try:
+            batch = np.broadcast_shapes(batch, values.shape[:-1])
+        except ValueError:
+            raise ValueError(
+                f"The leading axes of {name}, {values.shape[:-1]}, do not broadcast with those "
+                f"of the other arguments, {batch}."
+            ) from None
+    if 0 in batch:
+        raise ValueError(f"The batch has shape {batch}, so there is no model to fit.")
+
+
+def _complete_rows(X: Array, vectors: list[Array], labels: dict[str, Array]) -> Array:
+    """Which rows lack nothing, or None if all. Complete arrays add no batch axes to the mask."""
+    keep = None
+    for values in labels.values():
+        if not is_traced(values) and (known := has_label(values)) is not None:
+            keep = known if keep is None else keep & known
+    for values in (X, *vectors):
+        if values.dtype.kind in "biu" or not _may_hold_nan(values):
+            continue
+        known = _known(values, by_row=values is X)
+        keep = known if keep is None else _both(keep, known)
+    return keep
+
+
+def _may_hold_nan(values: Array) -> bool:
+    return is_traced(values) or bool(_has_nan(values))
+
+
+@rearrangement
+def _has_nan(values: Array) -> Array:
+    if namespace(values) is np:
+        # Data with gaps mostly show one at once.
+        return values.size > 0 and (np.isnan(values[:1].max()) or np.isnan(values.max()))
+    return namespace(values).isnan(values).any()
+
+
+@rearrangement
+def _known(values: Array, *, by_row: bool) -> Array:
+    return (values == values).all(axis=-1) if by_row else values == values
+
+
+@rearrangement
+def _both(first: Array, second: Array) -> Array:
+    return first & second
+
+
+def schedule_of(batch_size: Any = None, mesh: Any = None, progress: Any = None) -> Schedule:
+    if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh or None, not {type(mesh).__name__}.")
+    return Schedule(
+        None if batch_size is None else checks.whole("batch_size", batch_size),
+        mesh,
+        None if progress is None else checks.boolean("progress", progress),
+    )

@@ -1,0 +1,1 @@
+"""Frames and formulas, turned into named columns of numbers."""

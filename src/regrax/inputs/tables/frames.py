@@ -1,0 +1,235 @@
+"""One view of pandas, polars and Arrow tables, whose columns come out as NumPy arrays."""
+
+import functools
+import numbers
+import sys
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from regrax.core.arrays import Array
+from regrax.inputs import checks
+from regrax.inputs.codes import Coding, as_labels, distinct_labels
+from regrax.inputs.extras import require
+from regrax.inputs.precision import as_numbers
+
+_LIBRARIES = ("pandas", "polars", "pyarrow", "narwhals")
+
+
+class Categories(NamedTuple):
+    """A column of labels: codes into `levels`, with -1 where the label is missing."""
+
+    codes: Array
+    levels: Array
+    # Whether the column's type says that it is categorical, rather than just holding text.
+    declared: bool = False
+
+    def labels(self) -> Array:
+        if self.levels.dtype.kind != "O" and self.codes.min(initial=0) >= 0:
+            return self.levels[self.codes]
+        return np.append(self.levels.astype(object), np.array([None]))[self.codes]
+
+
+Column = Array | Categories
+
+
+@functools.lru_cache(256)
+def _library(kind: type) -> str | None:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((package for package in packages if package in _LIBRARIES), None)
+
+
+def _is_tabular(value: Any) -> bool:
+    kind: type = type(value)
+    return is_pandas(value) if (library := _library(kind)) == "pandas" else library is not None
+
+
+def is_frame(value: Any) -> bool:
+    return isinstance(value, Frame) or (_is_tabular(value) and hasattr(type(value), "columns"))
+
+
+def is_series(value: Any) -> bool:
+    return _is_tabular(value) and not hasattr(type(value), "columns")
+
+
+def is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def name_of(series: Any) -> str | None:
+    name = getattr(series, "name", None)
+    return None if name is None else str(name) or None
+
+
+def column_of(values: Any) -> Column:
+    """A series or sequence as numbers, with NaN for a missing one, or as `Categories`."""
+    if isinstance(values, Categories):
+        return values
+    if is_pandas(values):
+        return _pandas_column(values)
+    if is_series(values):
+        return _narwhals_column(values)
+    values = as_labels(values)
+    if values.ndim == 1 and values.dtype.kind in "OSUT":
+        return _from_objects(distinct_labels(values))
+    return values
+
+
+def _pandas_column(series: Any) -> Column:
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return series.to_numpy()
+    if dtype.kind in "iu" and series.hasnans:
+        return _with_gaps(series.fillna(0).to_numpy(), series.isna().to_numpy())
+    if dtype.kind in "biuf":
+        return series.to_numpy(np.float64, na_value=np.nan) if series.hasnans else series.to_numpy()
+    if dtype.name == "category":
+        return Categories(series.cat.codes.to_numpy(), series.cat.categories.to_numpy(), True)
+    if dtype.kind in "mM":
+        return series.to_numpy(f"{dtype.kind}8[us]")
+    codes, found = series.factorize()
+    return _from_objects(_sorted(codes, found.to_numpy(object)))
+
+
+def _narwhals_column(values: Any) -> Column:
+    narwhals = require("narwhals", "frames")
+    if not hasattr(values, "chunks") and hasattr(values, "null_count") and hasattr(values, "type"):
+        values = require("pyarrow", "frames").chunked_array([values])
+    series = narwhals.from_native(values, series_only=True)
+    dtype = series.dtype
+    if dtype.is_integer() and series.null_count():
+        return _with_gaps(series.fill_null(0).to_numpy(), series.is_null().to_numpy())
+    if dtype.is_numeric() or dtype == narwhals.Boolean:
+        inexact = dtype.is_decimal() or series.null_count()
+        return (series.cast(narwhals.Float64) if inexact else series).to_numpy()
+    if dtype.is_temporal():
+        return series.to_numpy()
+    if dtype not in (narwhals.String, narwhals.Categorical, narwhals.Enum):
+        return column_of(np.fromiter(series.to_list(), object, len(series)))
+    text = series.cast(narwhals.String)
+    ordered = dtype == narwhals.Enum
+    levels = list(dtype.categories) if ordered else text.drop_nulls().unique().sort().to_list()
+    if not levels:
+        return np.full(len(series), np.nan)
+    codes = text.replace_strict(levels, list(range(len(levels))), return_dtype=narwhals.Int32)
+    declared = dtype != narwhals.String
+    return Categories(codes.fill_null(-1).to_numpy(), np.array(levels, object), declared)
+
+
+def _with_gaps(integers: Array, missing: Array) -> Array:
+    """Floats with NaN, unless they would round long identifiers into one another."""
+    if int(integers.min()) > -(2**53) and int(integers.max()) < 2**53:
+        return np.where(missing, np.nan, integers)
+    return np.ma.MaskedArray(integers, missing)
+
+
+def _sorted(codes: Array, found: Array) -> Coding:
+    order = distinct_labels(found)
+    return order._replace(codes=np.append(order.codes, np.int32(-1))[codes])
+
+
+def _from_objects(coding: Coding) -> Column:
+    """Objects that are all numbers are a column of numbers."""
+    if coding.count and all(type(x) is int and abs(x) < 2**63 for x in coding.labels):
+        return _with_gaps(coding.labels.astype(np.int64)[coding.codes], coding.codes < 0)
+    if all(isinstance(x, numbers.Real | Decimal | np.bool_) for x in coding.labels):
+        return np.append(coding.labels.astype(np.float64), np.nan)[coding.codes]
+    return Categories(coding.codes, coding.labels)
+
+
+def numbers_of(name: str, column: Column) -> Array:
+    if not isinstance(column, Categories):
+        return as_numbers(name, column)
+    words = np.append([not is_numeral(level) for level in column.levels], False)[column.codes]
+    row = int(np.argmax(words if words.any() else column.codes >= 0))
+    raise TypeError(
+        f"{name} must hold numbers, but holds labels, such as {column.labels()[row]!r} in row "
+        f"{row}."
+    )
+
+
+def is_numeral(label: Any) -> bool:
+    try:
+        float(label)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class Frame:
+    """A table, or a mapping of names to columns. A column is converted when first read."""
+
+    def __init__(self, table: Any) -> None:
+        self.native = table
+        self._columns: dict[str, Column] = {}
+        if isinstance(table, Mapping):
+            if any(
+                isinstance(x, jax.core.Tracer) or getattr(x, "ndim", 1) > 1 for x in table.values()
+            ):
+                raise TypeError(
+                    "Columns must be 1-D and not traced. Otherwise pass arrays X and y."
+                )
+            lengths = {len(x) for x in table.values() if _is_sequence(x)} or {1}
+            if len(lengths) > 1:
+                raise ValueError(f"The columns have different lengths: {sorted(lengths)}.")
+            keys, self.n_rows = list(table), lengths.pop()
+        elif hasattr(type(table), "collect"):
+            raise TypeError("The frame is lazy. Pass it through .collect() first.")
+        else:
+            if not is_pandas(table):
+                table = require("narwhals", "frames").from_native(table, eager_only=True)
+            keys, self.n_rows = list(table.columns), len(table)
+        self._table = table
+        self.names = tuple(map(str, keys))
+        self._keys = dict(zip(self.names, keys, strict=True))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys
+
+    def series(self, name: str) -> Any:
+        if name not in self._keys:
+            hint = checks.suggestion(name, self.names) or f" It has {listed(self.names)}."
+            raise ValueError(f"The frame has no column {name!r}.{hint}")
+        if len(self._keys) < len(self.names) and self.names.count(name) > 1:
+            raise ValueError(f"The frame has several columns named {name!r}. Rename them.")
+        values = self._table[self._keys[name]]
+        return values if _is_sequence(values) else np.full(self.n_rows, values)
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            self._columns[name] = column_of(self.series(name))
+        return self._columns[name]
+
+    def plain_matrix(self, names: Sequence[str]) -> Array:
+        """The whole frame, if that is what `names` asks for and pandas holds it as floats."""
+        if is_pandas(self._table) and tuple(names) == self.names and len(names) == len(self._keys):
+            kinds = set(self._table.dtypes.tolist())
+            if all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
+                return self._table.to_numpy(np.float64)
+        return None
+
+    def matrix(self, names: Sequence[str]) -> Array:
+        """(n, len(names)) The named columns, which must hold numbers."""
+        if (whole := self.plain_matrix(names)) is not None:
+            return whole
+        matrix = np.empty((self.n_rows, len(names)), order="F")
+        for j, name in enumerate(names):
+            matrix[:, j] = numbers_of(f"Column {name!r}", self.column(name))
+        return matrix
+
+
+def _is_sequence(values: Any) -> bool:
+    return (
+        hasattr(values, "__len__")
+        and not isinstance(values, str)
+        and getattr(values, "ndim", 1) > 0
+    )
+
+
+def listed(names: Sequence[Any], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

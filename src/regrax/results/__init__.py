@@ -1,0 +1,1 @@
+"""What users get back: immutable pytrees, with their methods and reports."""
