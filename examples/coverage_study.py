@@ -15,5 +15,4 @@ def experiment(key):
 
 
 study = rx.simulate(experiment, key=0, n_replicates=2000)
-for name in study.values:
-    print(study.coverage(name, truth=1).summary(), end="\n\n")
+print(study.coverage(["classical", "HC3", "bootstrap"], truth=1).summary())

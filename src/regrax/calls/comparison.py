@@ -1,22 +1,44 @@
 """Several fits in one table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+from regrax.core.status import Status
 from regrax.inputs import checks
 from regrax.report.common import status_notes
 from regrax.report.tables import Report, number, table
 from regrax.results.fit import Fit
 
 MOST_FITS = 100
+_STATISTICS = {
+    "nobs": "Observations",
+    "r2": "R-squared",
+    "adj_r2": "Adjusted R-squared",
+    "sigma": "Standard error of the estimate",
+    "f": "F",
+    "f_p": "p of F",
+    "aic": "AIC",
+    "bic": "BIC",
+}
 
 
-def side_by_side(fits: Sequence[Fit] | Mapping[Any, Fit] | Fit, *, digits: int = 4) -> Report:
+def side_by_side(
+    fits: Sequence[Fit] | Mapping[Any, Fit] | Fit,
+    *,
+    terms: str | Sequence[str] | None = None,
+    statistics: str | Sequence[str] = tuple(_STATISTICS),
+    rows: Mapping[str, Sequence[Any]] | None = None,
+    digits: int = 4,
+) -> Report:
     """One column a fit: coefficients matched by name, with standard errors in parentheses.
 
     Args:
         fits: Single fits in a list, or in a dict whose keys head the columns; or one batch of
             shape (m,), such as that of `ols_groups`. At most 100.
+        terms: The coefficients or factors to show, in order. Each other term but the intercept
+            gets one row, which says whether a fit has it.
+        statistics: Those to show, of "nobs", "r2", "adj_r2", "sigma", "f", "f_p", "aic" and "bic".
+        rows: More rows, by title, each with one number, text or None for each fit.
         digits: Significant digits.
 
     >>> import regrax as rx
@@ -31,27 +53,50 @@ def side_by_side(fits: Sequence[Fit] | Mapping[Any, Fit] | Fit, *, digits: int =
     digits = checks.whole("digits", digits, 1, 17)
     named = _named(fits)
     hosts = list(named.values())
-    rows: list[list[Any]] = [["Response", *(fit.outcomes or fit.labels.response for fit in hosts)]]
-    coefficients = [dict(zip(f.terms, zip(f.coef, f.se, strict=True), strict=True)) for f in hosts]
-    for term in dict.fromkeys(term for fit in hosts for term in fit.terms):
-        found = [by_term.get(term) for by_term in coefficients]
-        rows.append([term, *(pair and number(pair[0], digits) for pair in found)])
-        rows.append(["", *(pair and f"({number(pair[1], digits)})" for pair in found)])
-    for title, name in (
-        ("Observations", "nobs"),
-        ("R-squared", "r2"),
-        ("Adjusted R-squared", "adj_r2"),
-        ("Standard error of the estimate", "sigma"),
-        ("F", "f"),
-        ("p of F", "f_p"),
-    ):
-        rows.append([title, *(number(getattr(fit, name), digits) for fit in hosts)])
-    # Only their differences matter, which significant digits would hide in large samples.
-    rows += [[x.upper(), *(f"{getattr(fit, x):.2f}" for fit in hosts)] for x in ("aic", "bic")]
-    rows.append(["Standard errors", *(fit.labels.covariance for fit in hosts)])
-    notes = [f"{name}: {note}" for name, fit in named.items() for note in _notes(fit)]
+    lines = [["Response", *(fit.outcomes or fit.labels.response for fit in hosts)]]
+    lines += _term_rows(hosts, terms, digits)
+    for name in _listed(statistics):
+        name = checks.choice("statistics", name, [*_STATISTICS])
+        lines.append([_STATISTICS[name], *(_statistic(fit, name, digits) for fit in hosts)])
+    lines.append(["Standard errors", *(fit.labels.covariance for fit in hosts)])
+    for title, cells in (rows or {}).items():
+        if isinstance(cells, str) or not isinstance(cells, Sized) or len(cells) != len(hosts):
+            raise ValueError(f"rows[{title!r}] needs one cell for each of the {len(hosts)} fits.")
+        lines.append([str(title), *(number(cell, digits) for cell in cells)])
+    shows_f = any(line[0] in (_STATISTICS["f"], _STATISTICS["f_p"]) for line in lines)
+    notes = [f"{name}: {note}" for name, fit in named.items() for note in _notes(fit, shows_f)]
     title = "Least squares, with standard errors in parentheses"
-    return Report(title, [table(["", *named], rows)], notes)
+    return Report(title, [table(["", *named], lines)], notes)
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _term_rows(fits: list[Fit], chosen: Any, digits: int) -> Iterator[list[Any]]:
+    groups = [
+        {group.name: [fit.terms[j] for j in group.positions] for group in fit.labels.term_groups}
+        for fit in fits
+    ]
+    shown = {term: None for fit in fits for term in fit.terms}
+    if chosen is not None:
+        known, shown = list(shown), {}
+        for name in _listed(chosen):
+            members = [term for own in groups for term in own.get(name, ())]
+            shown |= dict.fromkeys(members or [known[checks.term_position(name, known)]])
+    coefficients = [dict(zip(f.terms, zip(f.coef, f.se, strict=True), strict=True)) for f in fits]
+    for term in shown:
+        found = [by_term.get(term) for by_term in coefficients]
+        yield [term, *(pair and number(pair[0], digits) for pair in found)]
+        yield ["", *(pair and f"({number(pair[1], digits)})" for pair in found)]
+    for name in {x: None for own in groups for x, terms in own.items() if terms - shown.keys()}:
+        yield [name, *("yes" if name in own else "no" for own in groups)]
+
+
+def _statistic(fit: Fit, name: str, digits: int) -> str:
+    value = getattr(fit, name)
+    # Only differences in these matter, which significant digits would hide in large samples.
+    return f"{value:.2f}" if name in ("aic", "bic") else number(value, digits)
 
 
 def _named(fits: Any) -> dict[str, Fit]:
@@ -70,10 +115,10 @@ def _named(fits: Any) -> dict[str, Fit]:
     return {str(name): fit._on_host() for name, fit in fits.items()}
 
 
-def _notes(fit: Fit) -> list[str]:
+def _notes(fit: Fit, shows_f: bool) -> list[str]:
     notes = ["Weighted."] * fit.labels.weighted
     if fit.df_model == fit.rank > 0:
         notes.append("There is no constant, so R-squared is uncentred.")
     if fit.n_dropped:
         notes.append(f"Rows dropped for missing values: {int(fit.n_dropped):,}.")
-    return notes + status_notes(fit.status)
+    return notes + status_notes(fit.status if shows_f else fit.status & ~int(Status.UNDEFINED_F))

@@ -31,6 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def command() -> None:
+    sys.exit(main())
+
+
 def _fail(message: str) -> int:
     (line,) = table([message], []).header
     print(f"regrax: error: {line}", file=sys.stderr)

@@ -11,7 +11,7 @@ import polars as pl
 from regrax.cli import files
 from regrax.cli.columns import Columns, ends_in_sums
 from regrax.inputs.tables.expressions import columns_read
-from regrax.inputs.tables.formulas import Formula, parse
+from regrax.inputs.tables.formulas import Formula, of_columns, parse
 
 _FEWEST_SUSPECT_LEVELS = 6
 
@@ -51,7 +51,7 @@ def _load(options: argparse.Namespace) -> Model:
     if options.formula:
         formula = parse(options.formula, others)
     else:
-        formula = Formula.of_columns([options.y], options.x or others)
+        formula = of_columns((options.y,), tuple(options.x or others))
         if not options.x and (unnamed := columns.unnamed()):
             columns.notes.append(f"Left out for lack of a name: column {str(unnamed)[1:-1]}.")
 

@@ -1,8 +1,12 @@
 """The names and descriptions that a result carries beside its numbers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from regrax.core.arrays import static
+from regrax.inputs import checks
 
 INTERCEPT = "Intercept"
 MOST_PREDICTORS = 5000
@@ -46,3 +50,9 @@ class Labels:
             return self.groups
         numbered = enumerate(self.predictors, int(self.intercept))
         return tuple(TermGroup(name, (j,), frozenset([name])) for j, name in numbered)
+
+    def positions(self, terms: str | int | Sequence[str | int]) -> list[int]:
+        """Where some coefficients lie. The name of a factor stands for all of its columns."""
+        chosen: Any = terms if np.ndim(terms) else [terms]
+        groups, names = {group.name: group.positions for group in self.term_groups}, self.terms
+        return [j for x in chosen for j in groups.get(x) or [checks.term_position(x, names)]]

@@ -1,5 +1,6 @@
 """Estimates with their uncertainty."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,10 +88,15 @@ def bootstrap(result: Any, term: int | str = -1, *, level: float = 0.95, ax: Axe
 def rolling(
     fit: Fit, term: int | str = -1, *, times: Any = None, level: float = 0.95, ax: Axes = None
 ) -> Axes:
-    """One coefficient of `ols_rolling` with its band, against the windows' last rows or `times`."""
+    """One coefficient of `ols_rolling` with its band.
+
+    `times`, (n,), places the windows. The default is `fit.ends` if those are dates or numbers, and
+    otherwise the position of each window's last row.
+    """
     if not isinstance(fit, Fit) or len(fit.shape) != 1:
         raise TypeError("This plot takes a Fit of shape (n,), as rx.ols_rolling returns.")
     fit, j = fit._on_host(), checks.term_position(term, fit.terms)
+    times = _placeable(fit.ends) if times is None else times
     x = np.arange(len(fit)) if times is None else np.asarray(times)
     if x.shape != fit.shape:
         raise ValueError(f"times has shape {x.shape}, but there are {len(fit)} windows.")
@@ -100,3 +106,9 @@ def rolling(
     (line,) = ax.plot(x, fit.coef[:, j])
     ax.fill_between(x, *fit.conf_int(level)[:, j].T, color=line.get_color(), alpha=0.25, lw=0)
     return ax
+
+
+def _placeable(ends: Any) -> Any:
+    if ends is None or ends.dtype.kind in "iufM" or isinstance(ends[0], datetime.date):
+        return ends
+    return [end.end_time for end in ends] if hasattr(ends[0], "end_time") else None

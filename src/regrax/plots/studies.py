@@ -8,8 +8,7 @@ import numpy as np
 from regrax.inputs import checks
 from regrax.plots.canvas import GUIDE, Axes, axes_for, plain
 from regrax.report.common import percent
-from regrax.results.base import cell_names
-from regrax.results.simulation import Measure, Simulation
+from regrax.results.simulation import Measure, Simulation, output_names
 
 MOST_CURVES = 20
 
@@ -67,7 +66,7 @@ def _curves(rate: Measure, x: str | None, ax: Axes, title: str, y: str) -> Axes:
     values, errors = (np.moveaxis(np.asarray(a), axis, -1) for a in (rate.value, rate.mc_error))
     if (count := values.size // len(points)) > MOST_CURVES:
         raise ValueError(f"That would be {count:,} curves, past the limit of {MOST_CURVES}.")
-    outputs = cell_names(rate.output, values.shape[len(grid) : -1])
+    outputs = output_names(rate.output, values.shape[len(grid) : -1])
     names = [
         [f"{name} = {grid[name][i]}" for name, i in zip(grid, cell, strict=True)]
         + [output] * (len(outputs) > 1)

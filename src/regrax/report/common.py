@@ -25,12 +25,12 @@ def digest(heading: str, named_values: Iterable[tuple[str, Array]]) -> Table:
     """The spread of each quantity over a batch, or over rows."""
     rows: list[Sequence[Any]] = []
     for name, values in named_values:
-        values = np.asarray(values, float)
-        defined = values[~np.isnan(values)]
+        ordered = np.sort(np.asarray(values, float), axis=None)
+        defined = int(np.searchsorted(ordered, np.nan))
         # Interpolating between quantiles would turn an infinity into NaN.
-        shares = [0, 0.25, 0.5, 0.75, 1]
-        spread = np.quantile(defined if defined.size else [np.nan], shares, method="nearest")
-        rows.append([name, *spread, values.size - defined.size])
+        nearest = np.round(np.linspace(0, defined - 1, 5)).astype(int)
+        spread = ordered[nearest] if defined else [np.nan] * 5
+        rows.append([name, *spread, ordered.size - defined])
     return table([heading, "min", "25%", "median", "75%", "max", "NaN"], rows)
 
 

@@ -18,12 +18,14 @@ _MOST_LISTED_MODELS = 20
 
 
 def fit_report(fit: Any, level: float, names: dict[str, Any]) -> Report:
-    """`names` holds the models' groups or outcomes, if they have any."""
+    """`names` holds the models' groups, outcomes or windows' ends, if they have any."""
     labels = fit.labels
     response = labels.response if fit.shape else names.get("outcome", labels.response)
     title = f"{'Weighted' if labels.weighted else 'Ordinary'} least squares of {response}"
     if "group" in names:
         title += " by group" if fit.shape else f" in group {names['group']}"
+    if "end" in names and not fit.shape:
+        title += f" in the window that ends at {names['end']}"
     uncentred = np.any((np.asarray(fit.df_model) == np.asarray(fit.rank)) & (fit.rank > 0))
     kind = " (uncentred)" if uncentred else ""
     overall = [
@@ -42,7 +44,7 @@ def fit_report(fit: Any, level: float, names: dict[str, Any]) -> Report:
     notes = [f"Standard errors: {labels.covariance}."]
     if fit.shape:
         tables = [columns_table("Coefficients", fit.terms, columns), _batch_table(fit, overall)]
-        if len(fit.shape) == 1:
+        if len(fit.shape) == 1 and "end" not in names:
             tables += [_named_table(fit, kind, values) for kind, values in names.items()]
     else:
         columns |= interval_columns(fit.conf_int(level), level)

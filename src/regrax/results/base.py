@@ -1,5 +1,6 @@
 """What all results share: immutability, being a pytree, and picking from a batch."""
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, Self
@@ -145,13 +146,24 @@ def tidy_frame(
     """
     pandas = require("pandas", "frames")
     names = ["model"] if len(batch) == 1 else [f"model_{axis}" for axis in range(len(batch))]
-    inner = (1,) * len(axes)
-    axes = {name: range(size) for name, size in zip(names, batch, strict=True)} | axes
-    shape = tuple(map(len, axes.values()))
-    keys = list(zip(axes, np.meshgrid(*map(np.asarray, axes.values()), indexing="ij"), strict=True))
+    named = [(name, np.arange(size)) for name, size in zip(names, batch, strict=True)]
+    named += axes.items()
+    shape = tuple(len(values) for _, values in named)
+
+    def spread(values: Array) -> Array:
+        return np.broadcast_to(np.asarray(values), shape).flatten()
+
+    def key(values: Any, places: Array) -> Any:
+        # Text is slow to convert, so it is converted before it is repeated.
+        return pandas.Series(np.ravel(values)).array.take(spread(places))
+
+    places = np.indices(shape, sparse=True)
+    keys = [(name, key(values, at)) for (name, values), at in zip(named, places, strict=True)]
+    each_model = np.arange(math.prod(batch)).reshape(batch + (1,) * len(axes))
     for name, values in (models or {}).items():
         if not isinstance(values, np.ndarray | np.generic):
             values = np.fromiter([values], object)
-        keys.insert(len(batch), (name, np.reshape(values, batch + inner)))
-    cells = {name: np.broadcast_to(np.asarray(x), shape) for name, x in [*keys, *columns.items()]}
-    return pandas.DataFrame({name: x.ravel() for name, x in cells.items()})
+        keys.insert(len(batch), (name, key(values, each_model)))
+    return pandas.DataFrame(
+        dict(keys) | {name: spread(x) for name, x in columns.items()}, copy=False
+    )

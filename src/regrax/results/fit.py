@@ -93,8 +93,13 @@ class Fit(Result):
         """(...) Each model's response, in a fit of a frame from `ols_outcomes`; else None."""
         return self._model_names().get("outcome")
 
+    @property
+    def ends(self) -> Array:
+        """(...) The pandas index of each window's last row, from `ols_rolling`; else None."""
+        return self._model_names().get("end")
+
     def named(self, name: Any) -> Self:
-        """The model of one group, or of one named outcome.
+        """The model of one group, named outcome, or window's end.
 
         >>> import regrax as rx
         >>> fit = rx.ols_groups([0, 1, 2, 0, 1, 2], [1, 3, 2, 5, 4, 9], list("bbbaaa"))
@@ -268,11 +273,20 @@ class Fit(Result):
         """Every statistic as a readable report; for a batch, their spread over the models."""
         return fit_report(self._on_host(), checks.checked_level(level), self._model_names())
 
-    def to_frame(self, level: float = 0.95) -> Any:
-        """A pandas frame with one row for each model and coefficient."""
+    def to_frame(self, level: float = 0.95, *, terms: Any = None) -> Any:
+        """A pandas frame with one row for each model and coefficient, or each of `terms`.
+
+        >>> import regrax as rx
+        >>> rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7]).to_frame(terms="x1").round(2)
+          term  coef    se     t     p  low  high
+        0   x1  1.03  0.26  3.92  0.02  0.3  1.76
+        """
+        chosen = slice(None) if terms is None else np.array(self.labels.positions(terms), int)
         columns = {"coef": self.coef, "se": self.se, "t": self.t, "p": self.p}
-        bounds = interval_columns(self.conf_int(level))
-        return tidy_frame(self.shape, {"term": self.terms}, columns | bounds, self._model_names())
+        columns |= interval_columns(self.conf_int(level))
+        columns = {name: np.asarray(values)[..., chosen] for name, values in columns.items()}
+        names = {"term": np.array(self.terms)[chosen]}
+        return tidy_frame(self.shape, names, columns, self._model_names())
 
     def _describe(self) -> str:
         names = "".join(f"{kind}={name}, " for kind, name in self._model_names().items())

@@ -11,7 +11,7 @@ from regrax.inputs.labels import Labels
 
 
 class Names:
-    """A static table of names. A result holds each model's position in it, as an array."""
+    """A static array or pandas index of names. A result holds each model's position in it."""
 
     def __init__(self, kind: str, values: Any) -> None:
         self.kind = kind
@@ -28,7 +28,8 @@ class Names:
     def at(self, positions: Array) -> Array:
         if is_traced(positions):
             raise TypeError(f"The {self.kind}s cannot be read under a trace; return the result.")
-        return self.values[np.asarray(positions)]
+        # A pandas index takes only flat positions.
+        return np.asarray(self.values[np.ravel(positions)]).reshape(np.shape(positions))[()]
 
     def find(self, name: Any, positions: Array) -> int:
         """Where the named model lies along the last axis of a batch."""

@@ -32,6 +32,13 @@ class Running(NamedTuple):
     is_indicator: Constant
 
 
+def output_names(output: str | tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
+    """A name for each value of one output, or of several that are stacked along the first axis."""
+    if isinstance(output, str):
+        return cell_names(output, shape)
+    return [name for each in output for name in cell_names(each, shape[1:])]
+
+
 class _Tabulated:
     """A result whose rows are the cells of a grid, crossed with the values of some outputs."""
 
@@ -50,9 +57,9 @@ class _Tabulated:
     def _table(self) -> tuple[str, list[str], list[list[Any]]]:
         raise NotImplementedError
 
-    def _rows(self, output: str, columns: Sequence[Array]) -> list[list[Any]]:
+    def _rows(self, output: str | tuple[str, ...], columns: Sequence[Array]) -> list[list[Any]]:
         shape = self._study.shape
-        names = cell_names(output, np.shape(columns[0])[len(shape) :])
+        names = output_names(output, np.shape(columns[0])[len(shape) :])
         flat = [np.reshape(x, (*shape, -1)) for x in columns]
         return [
             [
@@ -101,7 +108,7 @@ class Measure(_Tabulated):
     n_failed: Array
     _study: Study = dataclasses.field(repr=False)
     name: str = dataclasses.field(metadata={"static": True})
-    output: str = dataclasses.field(metadata={"static": True})
+    output: str | tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
     def _table(self) -> tuple[str, list[str], list[list[Any]]]:
         header = [*self.grid, "output", self.name, "mc_error", "n_failed"]
@@ -115,8 +122,9 @@ class Simulation(_Tabulated):
     """The result of `simulate`.
 
     In each summary, `output` picks from what the experiment returns: a key, a position or an
-    attribute, or nothing if it returns one array. `truth` is a number, an array that broadcasts
-    with the summary, or the name of a parameter of the grid.
+    attribute, or nothing if it returns one array. A list picks several of one shape, and adds an
+    axis for them after the grid's. `truth` is a number, an array that broadcasts with the summary,
+    or the name of a parameter of the grid.
 
     Attributes:
         values: What the experiment returns, with the axes (*grid, n_replicates) in front; None
@@ -170,6 +178,16 @@ class Simulation(_Tabulated):
         return self._mean("rejection_rate", output, Moments.of(rejects, len(self._study.shape)))
 
     def _pick(self, output: Any) -> Any:
+        if not (isinstance(output, list) and output):
+            return self._pick_one(output)
+        parts = [self._pick_one(each) for each in output]
+        kinds = [jax.tree.map(lambda x: (x.shape, x.dtype == bool), part) for part in parts]
+        if any(kind != kinds[0] for kind in kinds):
+            raise ValueError(f"The outputs {output} differ in shape or type. Pick one at a time.")
+        axis = len(self._study.shape) + (self.values is not None)
+        return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves, axis), *parts)
+
+    def _pick_one(self, output: Any) -> Any:
         whole = self._running if self.values is None else self.values
         if output is None and isinstance(whole, Mapping) and len(whole) == 1:
             (output,) = whole
@@ -238,7 +256,8 @@ class Simulation(_Tabulated):
     ) -> Measure:
         failed = (self.n_replicates - moments.count).astype(np.int32)
         shown = "value" if output is None else str(output)
-        return Measure(value[()], error[()], failed[()], self._study, name, shown)
+        named = tuple(map(str, output)) if isinstance(output, list) else shown
+        return Measure(value[()], error[()], failed[()], self._study, name, named)
 
     def _table(self) -> tuple[str, list[str], list[list[Any]]]:
         rows = []

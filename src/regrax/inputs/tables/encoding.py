@@ -79,7 +79,7 @@ class Evaluator:
 def learn(formula: Formula, evaluator: Evaluator, others: Iterable[Array]) -> Encoded:
     """Levels count only in rows that are complete, here and by each mask in `others`."""
     names, frame = formula.plain_columns, evaluator.frame
-    if names is not None and (X := frame.plain_matrix(names)) is not None:
+    if names is not None and (X := frame.matrix_unless_labels(names)) is not None:
         return Encoded(X, names, None, Encoding(formula, (), evaluator.frozen_states()))
     values = {variable: evaluator.value(variable) for variable in formula.variables}
     factors = {x: value for x, value in values.items() if isinstance(value, Factor)}
@@ -147,18 +147,30 @@ def _numeric_columns(name: str, value: Numbers) -> _Columns:
 
 
 def _factor_columns(value: Factor, levels: Levels, reduced: bool) -> _Columns:
-    module, name = require("formulaic.transforms.contrasts", "frames"), levels.variable.text
+    name = levels.variable.text
     used = [int(x) if isinstance(x, float) and x.is_integer() else x for x in levels.used]
     codes = recoded(value.categories, used, f"The fit never saw, in {name!r},", levels.idle)
-    contrasts = module.TreatmentContrasts if value.contrasts is None else value.contrasts
+    names, coding = _contrast_coding(name, value.contrasts, used, reduced)
+    # The extra row is the one that the code -1 of a missing label picks.
+    return _Columns(names, np.vstack([coding, np.full(len(names), np.nan)]), codes)
+
+
+def _contrast_coding(
+    name: str, contrasts: Any, levels: list[Any], reduced: bool
+) -> tuple[list[str], Array]:
+    """The columns' names, and their values at each level."""
+    if contrasts is None:
+        # Plain indicators are not worth importing formulaic and pandas for.
+        names = [f"{name}[{'T.' * reduced}{level}]" for level in levels[reduced:]]
+        return names, np.eye(len(levels), len(names), -reduced)
+    module = require("formulaic.transforms.contrasts", "frames")
     contrasts = contrasts() if isinstance(contrasts, type) else contrasts
     if not isinstance(contrasts, module.Contrasts):
         contrasts = module.CustomContrasts(contrasts)
-    coding = contrasts.get_coding_matrix(used, reduced)
-    template = contrasts.get_factor_format(used, reduced)
-    # The extra row is the one that the code -1 of a missing label picks.
-    table = np.vstack([coding.to_numpy(np.float64), np.full(coding.shape[1], np.nan)])
-    return _Columns([template.format(name=name, field=x) for x in coding.columns], table, codes)
+    coding = contrasts.get_coding_matrix(levels, reduced)
+    template = contrasts.get_factor_format(levels, reduced)
+    names = [template.format(name=name, field=x) for x in coding.columns]
+    return names, coding.to_numpy(np.float64)
 
 
 def _assemble(encoding: Encoding, values: Values, n: int) -> Encoded:

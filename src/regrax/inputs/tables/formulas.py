@@ -7,7 +7,6 @@ import functools
 import itertools
 import keyword
 import re
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from regrax.inputs.extras import require
@@ -32,11 +31,6 @@ class Formula(NamedTuple):
     terms: tuple[Term, ...]
     intercept: bool
 
-    @classmethod
-    def of_columns(cls, responses: Iterable[str], predictors: Iterable[str]) -> "Formula":
-        terms = tuple((Variable(name),) for name in predictors)
-        return cls(tuple(map(Variable, responses)), terms, True)
-
     @property
     def variables(self) -> tuple[Variable, ...]:
         return tuple(dict.fromkeys(variable for term in self.terms for variable in term))
@@ -47,6 +41,12 @@ class Formula(NamedTuple):
         if any(len(term) > 1 or term[0].computed for term in self.terms):
             return None
         return tuple(term[0].text for term in self.terms)
+
+
+@functools.lru_cache(32)
+def of_columns(responses: tuple[str, ...], predictors: tuple[str, ...]) -> Formula:
+    terms = tuple((Variable(name),) for name in predictors)
+    return Formula(tuple(map(Variable, responses)), terms, True)
 
 
 def unquoted(text: str) -> tuple[str, dict[str, str]]:
@@ -111,8 +111,8 @@ def _term(term: Any, names: dict[str, str]) -> Term:
 @functools.lru_cache(256)
 def blocks_of(formula: Formula, categorical: frozenset[Variable]) -> list[list[Block]]:
     """For each term, the blocks that code it without repeating what earlier terms span."""
-    if not categorical:
-        return [[tuple((variable, False) for variable in term)] for term in formula.terms]
+    if not categorical or (formula.intercept and all(len(term) == 1 for term in formula.terms)):
+        return [[tuple((x, x in categorical) for x in term)] for term in formula.terms]
     # The answer depends only on which variables are factors, so two made-up rows will do.
     formulaic, pandas = require("formulaic", "frames"), require("pandas", "frames")
     aliases = {variable: f"v{j}" for j, variable in enumerate(formula.variables)}

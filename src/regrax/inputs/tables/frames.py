@@ -17,6 +17,8 @@ from regrax.inputs.extras import require
 from regrax.inputs.precision import as_numbers
 
 _LIBRARIES = ("pandas", "polars", "pyarrow", "narwhals")
+# Python sorts this many labels in less time than a query takes to start.
+_FEW_ROWS = 2000
 
 
 class Categories(NamedTuple):
@@ -31,6 +33,13 @@ class Categories(NamedTuple):
         if self.levels.dtype.kind != "O" and self.codes.min(initial=0) >= 0:
             return self.levels[self.codes]
         return np.append(self.levels.astype(object), np.array([None]))[self.codes]
+
+    def ranked(self) -> tuple[Array, Array]:
+        """Numbers that sort as the labels do, with NaN for a missing one, and the label of each."""
+        ranks, _, labels = distinct_labels(self.levels)
+        if self.codes.min(initial=0) < 0:
+            ranks = np.append(ranks, np.nan)
+        return ranks[self.codes], labels
 
 
 Column = Array | Categories
@@ -57,7 +66,12 @@ def is_series(value: Any) -> bool:
 
 def is_pandas(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+    return pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series))
+
+
+def _is_polars(value: Any) -> bool:
+    kind: type = type(value)
+    return _library(kind) == "polars"
 
 
 def name_of(series: Any) -> str | None:
@@ -71,6 +85,8 @@ def column_of(values: Any) -> Column:
         return values
     if is_pandas(values):
         return _pandas_column(values)
+    if _is_polars(values) and values.dtype.is_float():
+        return values.to_numpy()
     if is_series(values):
         return _narwhals_column(values)
     values = as_labels(values)
@@ -108,7 +124,8 @@ def _narwhals_column(values: Any) -> Column:
         return (series.cast(narwhals.Float64) if inexact else series).to_numpy()
     if dtype.is_temporal():
         return series.to_numpy()
-    if dtype not in (narwhals.String, narwhals.Categorical, narwhals.Enum):
+    is_text = dtype == narwhals.String
+    if len(series) <= _FEW_ROWS if is_text else dtype not in (narwhals.Categorical, narwhals.Enum):
         return column_of(np.fromiter(series.to_list(), object, len(series)))
     text = series.cast(narwhals.String)
     ordered = dtype == narwhals.Enum
@@ -116,8 +133,7 @@ def _narwhals_column(values: Any) -> Column:
     if not levels:
         return np.full(len(series), np.nan)
     codes = text.replace_strict(levels, list(range(len(levels))), return_dtype=narwhals.Int32)
-    declared = dtype != narwhals.String
-    return Categories(codes.fill_null(-1).to_numpy(), np.array(levels, object), declared)
+    return Categories(codes.fill_null(-1).to_numpy(), np.array(levels, object), not is_text)
 
 
 def _with_gaps(integers: Array, missing: Array) -> Array:
@@ -179,24 +195,32 @@ class Frame:
             keys, self.n_rows = list(table), lengths.pop()
         elif hasattr(type(table), "collect"):
             raise TypeError("The frame is lazy. Pass it through .collect() first.")
+        elif is_pandas(table):
+            keys, self.n_rows = table.columns.tolist(), len(table)
         else:
-            if not is_pandas(table):
+            if not _is_polars(table):
                 table = require("narwhals", "frames").from_native(table, eager_only=True)
-            keys, self.n_rows = list(table.columns), len(table)
-        self._table = table
+            keys, self.n_rows = table.columns, len(table)
+        self._table, self._keys = table, keys
         self.names = tuple(map(str, keys))
-        self._keys = dict(zip(self.names, keys, strict=True))
+        self._positions = dict(zip(self.names, range(len(keys)), strict=True))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._keys
+        return name in self._positions
 
-    def series(self, name: str) -> Any:
-        if name not in self._keys:
+    def _position(self, name: str) -> int:
+        if name not in self._positions:
             hint = checks.suggestion(name, self.names) or f" It has {listed(self.names)}."
             raise ValueError(f"The frame has no column {name!r}.{hint}")
-        if len(self._keys) < len(self.names) and self.names.count(name) > 1:
+        if len(self._positions) < len(self.names) and self.names.count(name) > 1:
             raise ValueError(f"The frame has several columns named {name!r}. Rename them.")
-        values = self._table[self._keys[name]]
+        return self._positions[name]
+
+    def series(self, name: str) -> Any:
+        table, key = self._table, self._keys[self._position(name)]
+        if _is_polars(table):
+            return table.get_column(key)
+        values = table[key]
         return values if _is_sequence(values) else np.full(self.n_rows, values)
 
     def column(self, name: str) -> Column:
@@ -204,22 +228,37 @@ class Frame:
             self._columns[name] = column_of(self.series(name))
         return self._columns[name]
 
-    def plain_matrix(self, names: Sequence[str]) -> Array:
-        """The whole frame, if that is what `names` asks for and pandas holds it as floats."""
-        if is_pandas(self._table) and tuple(names) == self.names and len(names) == len(self._keys):
-            kinds = set(self._table.dtypes.tolist())
-            if all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
-                return self._table.to_numpy(np.float64)
-        return None
-
     def matrix(self, names: Sequence[str]) -> Array:
         """(n, len(names)) The named columns, which must hold numbers."""
-        if (whole := self.plain_matrix(names)) is not None:
-            return whole
+        block = self._block(names)
+        return self._stacked(names) if block is None else block
+
+    def matrix_unless_labels(self, names: Sequence[str]) -> Array:
+        """`matrix`, or None if a column holds labels."""
+        block = self._block(names)
+        if block is not None or any(isinstance(self.column(x), Categories) for x in names):
+            return block
+        return self._stacked(names)
+
+    def _stacked(self, names: Sequence[str]) -> Array:
         matrix = np.empty((self.n_rows, len(names)), order="F")
         for j, name in enumerate(names):
             matrix[:, j] = numbers_of(f"Column {name!r}", self.column(name))
         return matrix
+
+    def _block(self, names: Sequence[str]) -> Array:
+        """Plain numbers from pandas in one piece, which often needs no copy; else None."""
+        if not (names and is_pandas(self._table)):
+            return None
+        positions, kinds = [*map(self._position, names)], self._table.dtypes.tolist()
+        chosen = {kinds[j] for j in positions}
+        if not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in chosen):
+            return None
+        run = range(positions[0], positions[0] + len(positions))
+        if positions != list(run):
+            return self._table.take(positions, axis=1).to_numpy(np.float64)
+        part = self._table if len(run) == len(kinds) else self._table.iloc[:, run.start : run.stop]
+        return part.to_numpy(np.float64)
 
 
 def _is_sequence(values: Any) -> bool:

@@ -12,7 +12,7 @@ from regrax.inputs.labels import INTERCEPT, Labels, TermGroup
 from regrax.inputs.precision import as_numbers
 from regrax.inputs.tables.encoding import Encoding, Evaluator, encode, learn
 from regrax.inputs.tables.expressions import columns_read
-from regrax.inputs.tables.formulas import Formula, Variable, parse
+from regrax.inputs.tables.formulas import Formula, Variable, of_columns, parse
 from regrax.inputs.tables.frames import (
     Categories,
     Frame,
@@ -41,6 +41,8 @@ class Source(NamedTuple):
     groups: tuple[TermGroup, ...] | None = None
     encoding: Any = None
     outcomes: tuple[str, ...] | None = None
+    # A column of labels is passed on as their ranks. This holds the labels, by argument name.
+    levels: Mapping[str, Array] = {}
 
 
 def read_source(
@@ -57,7 +59,8 @@ def read_source(
     if _is_table(X):
         return _from_frame(_frame(X), y, text, intercept, columns, outcomes)
     y, responses = named_matrix("y", y)
-    source = Source(X, y, intercept, _per_row(columns, None), is_table=responses is not None)
+    columns, levels = _per_row(columns, None)
+    source = Source(X, y, intercept, columns, is_table=responses is not None, levels=levels)
     if is_series(X):
         name = name_of(X)
         X = numbers_of("X", column_of(X))
@@ -83,11 +86,12 @@ def _from_frame(
     if text is None:
         named = _column_names(y)
         taken.update(named)
-        formula = Formula.of_columns(named, (x for x in frame.names if x not in taken))
+        formula = of_columns(named, tuple(x for x in frame.names if x not in taken))
     else:
-        formula = parse(text, tuple(x for x in frame.names if x not in taken) * ("." in text))
-    formula = formula._replace(intercept=formula.intercept and intercept)
-    columns, evaluator = _per_row(given, frame), Evaluator(frame)
+        formula = _parsed(text, tuple(x for x in frame.names if x not in taken) * ("." in text))
+    if not intercept:
+        formula = formula._replace(intercept=False)
+    (columns, levels), evaluator = _per_row(given, frame), Evaluator(frame)
     responses: tuple[str, ...] | None = tuple(x.text for x in formula.responses)
     y, responses = (
         (evaluator.responses(formula.responses), responses) if responses else named_matrix("y", y)
@@ -96,11 +100,32 @@ def _from_frame(
     n = frame.n_rows
     others = (_present(values, n, outcomes) for values in (y, *columns.values()))
     X, names, groups, encoding = learn(formula, evaluator, others)
-    repeats = collections.Counter((INTERCEPT,) * formula.intercept + names).most_common(1)
-    if repeats and repeats[0][1] > 1:
-        raise ValueError(f"Two terms are named {repeats[0][0]!r}. Rename or remove the column.")
-    source = Source(X, y, formula.intercept, columns, names, "y", True, groups, encoding)
+    _check_distinct((INTERCEPT,) * formula.intercept + names)
+    source = Source(
+        X, y, formula.intercept, columns, names, "y", True, groups, encoding, levels=levels
+    )
     return _with_responses(source, responses, outcomes)
+
+
+def _starts_with_dot(text: str) -> bool:
+    return text.lstrip().startswith(".")
+
+
+def _parsed(text: str, available: tuple[str, ...]) -> Formula:
+    """A dot on the left stands for the columns that the right side does not use."""
+    formula = parse(text, available)
+    if not _starts_with_dot(text):
+        return formula
+    used = set(columns_read(formula.variables))
+    if not (responses := tuple(x for x in formula.responses if x.text not in used)):
+        raise ValueError(f"The right side of {text!r} leaves no column to be a response.")
+    return formula._replace(responses=responses)
+
+
+def _check_distinct(terms: tuple[str, ...]) -> None:
+    if len(set(terms)) < len(terms):
+        ((name, _),) = collections.Counter(terms).most_common(1)
+        raise ValueError(f"Two terms are named {name!r}. Rename or remove the column.")
 
 
 def _column_names(y: Any) -> tuple[str, ...]:
@@ -124,8 +149,8 @@ def _title(responses: tuple[str, ...]) -> str:
     return ", ".join(responses) if len(responses) <= 4 else f"{responses[0]} to {responses[-1]}"
 
 
-def _per_row(given: dict[str, Any], frame: Frame | None) -> dict[str, Any]:
-    columns = {}
+def _per_row(given: dict[str, Any], frame: Frame | None) -> tuple[dict[str, Any], dict[str, Array]]:
+    columns, levels = {}, {}
     for name, values in given.items():
         if isinstance(values, str):
             if frame is None:
@@ -136,9 +161,14 @@ def _per_row(given: dict[str, Any], frame: Frame | None) -> dict[str, Any]:
         elif is_frame(values) and name in NUMERIC_COLUMNS:
             values = named_matrix(name, values)[0]
         if isinstance(values, Categories):
-            values = numbers_of(name, values) if name in NUMERIC_COLUMNS else values.labels()
+            if name in NUMERIC_COLUMNS:
+                values = numbers_of(name, values)
+            elif name == "groups":
+                values = values.labels()
+            else:
+                values, levels[name] = values.ranked()
         columns[name] = values
-    return columns
+    return columns, levels
 
 
 def _present(values: Any, n: int, outcomes: bool) -> Array:
@@ -165,7 +195,7 @@ def named_matrix(name: str, values: Any) -> tuple[Array, tuple[str, ...] | None]
 def has_outcomes(X: Any, y: Any) -> bool:
     """Whether y, or the formula's left side, is a table of outcomes rather than one response."""
     if isinstance(X, str):
-        return len(parse(X, ("",)).responses) > 1
+        return _starts_with_dot(X) or len(parse(X, ("",)).responses) > 1
     if names := _column_names(y):
         return len(names) > 1
     return is_frame(y) or (not is_series(y) and as_numbers("y", y).ndim > 1)
@@ -211,7 +241,8 @@ def _check_same_formula(text: str, table: Any, encoding: Encoding | None) -> Non
     if encoding is not None and _is_table(table):
         # A dot stands for the fit's own columns, whatever else this frame has.
         own = encoding.formula
-        again = parse(text, tuple(x.text for x in own.variables if not x.computed))
+        variables = (*own.responses, *own.variables)
+        again = _parsed(text, tuple(x.text for x in variables if not x.computed))
         if (again.responses, set(again.terms)) == (own.responses, set(own.terms)):
             return
     raise ValueError(f"{text!r} is not the formula of this fit, or no frame follows it.")
@@ -224,6 +255,14 @@ def _responses(labels: Labels, named: tuple[str, ...]) -> tuple[Variable, ...]:
     if not (named or labels.outcomes) and labels.response == "y":
         raise TypeError("This fit's response was not a column of its frame, so pass y as well.")
     return tuple(map(Variable, named or labels.outcomes or (labels.response,)))
+
+
+def row_index(X: Any, y: Any) -> Any:
+    """The data's pandas index, unless that only counts the rows from 0; else None."""
+    index = next((values.index for values in (X, y) if is_pandas(values)), None)
+    if index is None or (index.dtype.kind in "iu" and np.all(index == np.arange(len(index)))):
+        return None
+    return index
 
 
 def check_indexes(inputs: dict[str, Any]) -> None:
