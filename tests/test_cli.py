@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -115,6 +117,35 @@ def test_the_bootstrap_is_the_librarys_with_that_seed(run):
     assert "compilation included" in text
 
 
+def test_each_group_is_bootstrapped_as_if_alone(run, tmp_path):
+    frame = pl.read_csv(BANK)
+    twice = [frame.with_columns(g=pl.lit("b")), frame.with_columns(-pl.col("npl"), g=pl.lit("a"))]
+    pl.concat([*twice, frame[:1].with_columns(g=pl.lit(None, pl.String))]).write_csv(tmp_path / "t")
+    boot = rx.bootstrap(FORMULA, frame, key=7, n_resamples=500)
+    arguments = [tmp_path / "t", *MODEL, "--groups", "g", "--bootstrap", 500, "--seed", 7]
+    found = json.loads(run(*arguments, "--format", "json"))["bootstrap"]
+    assert_allclose(found["conf_int"], [-boot.conf_int()[:, ::-1], boot.conf_int()])
+    assert f"{boot.conf_int()[2, 0]:.6g}" in run(*arguments, "--plots", tmp_path / "g.svg")
+    assert "receivables" in (tmp_path / "g.svg").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME names the folder on Linux")
+def test_the_program_keeps_compiled_code_where_it_can_and_may(tmp_path):
+    def kept(home, **settings):
+        own = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "REGRAX_"))}
+        script = "import jax, regrax.cli; regrax.cli.process.configure(); jax.numpy.ones(2) + 1"
+        environment = own | settings | {"XDG_CACHE_HOME": str(tmp_path / home)}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
+        return list(tmp_path.glob(f"{home}/regrax/*-cache"))
+
+    (tmp_path / "a file").touch()
+    assert not kept("a file")
+    assert not kept("home", REGRAX_CACHE_DIR="")
+    assert kept("home")
+    assert (tmp_path / "home" / "regrax").stat().st_mode & 0o077 == 0
+
+
 def test_undefined_values_are_null_and_explained(run, tmp_path):
     pl.read_csv(BANK).with_columns(loan_count=pl.col("receivables") * 2).write_csv(tmp_path / "a")
     found = json.loads(run(tmp_path / "a", *MODEL, "--format", "json"))
@@ -164,7 +195,6 @@ def test_files_are_written_once_and_never_overwritten(run, tmp_path):
         ("--y npl --seed 1", "add --bootstrap"),
         ("--y npl --bootstrap 0", "between 1 and"),
         ("--y npl --bootstrap many", "invalid int value"),
-        ("--y npl --bootstrap 9 --groups branch", "exclude --groups"),
         ("--y npl --plots fit.txt", "ends in .png"),
         ("--y npl --output nowhere/fit.txt", "no folder nowhere"),
         ("--y npl --x loan_count receivables branch loan_balance --frequencies npl", "in row 2,"),

@@ -56,6 +56,7 @@ SAVED = {
     "empty columns": "".join(f",{line},,\n" for line in PLAIN.splitlines()),
     "trailing separators": PLAIN.replace("ln\n", "ln,\n"),
     "row numbers": "".join(f"{i or ''},{x}\n" for i, x in enumerate(PLAIN.splitlines())),
+    "split footnote": PLAIN + "Source: our books, 2024\n",
     "total": PLAIN + "6.75,17520,Total\n",
 }
 
@@ -78,8 +79,8 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(model, tmp_path)
     book.save(tmp_path / "book.xlsx")
     found = model(content := (tmp_path / "book.xlsx").read_bytes())
     assert found.data[0].rows() == [(1.234, 1.5, 1), (2.345, 2.5, 0)]
-    assert found.columns.rows.tolist() == [4, 6]
-    assert found.columns.notes == ["Read the sheet 'Data'."]
+    assert found.rows.numbers.tolist() == [4, 6]
+    assert found.rows.notes == ["Read the sheet 'Data'."]
     with pytest.raises(ValueError, match="no sheet 'Other'"):
         model(content, "--sheet", "Other")
     with pytest.raises(ValueError, match="Cannot read the workbook"):
@@ -142,7 +143,7 @@ def test_labels_keep_their_spelling_and_sort_as_numbers(model):
 
 def test_a_label_read_as_missing_is_reported_and_can_be_kept(model, read):
     content = column("EU", "NA", "EU")
-    assert "'NA' was read as missing in 1 of the rows" in model(content).columns.notes[0]
+    assert "'NA' was read as missing in 1 of the rows" in model(content).rows.notes[0]
     assert read(content, "--na")["x"] == ["EU", "NA", "EU"]
 
 
@@ -150,10 +151,84 @@ def test_a_row_of_sums_is_reported_and_can_be_kept(model, read):
     content = "name,y,x\n" + "a,1,2\n" * 6 + "Gesamt,6,12\n"
     found = model(content, "--x", "x")
     assert found.data[0]["y"].to_list() == [1] * 6
-    assert found.columns.notes == [
-        "Row 8 was left out as the sum of the others; --last-row 8 keeps it."
+    assert found.rows.notes == [
+        "Row 8 was left out as summing up other rows; --keep-totals keeps it."
     ]
     assert read(content, "--x", "x", "--last-row", "8")["y"][-1] == 6
+
+
+BLOCKS = [[(1.5, 20), (2, 31), (4, 17)], [(7, 12), (3.25, 40)], [(9, 11)], [(6, 25), (8, 13)]]
+ROWS = [row for block in BLOCKS for row in block]
+
+
+def summed(label, rows, scale=1):
+    return [(label, *(round(sum(cells) / scale, 2) for cells in zip(*rows, strict=True)))]
+
+
+def blocks(above=None, below=None, means=False):
+    lines = []
+    for j, block in enumerate(BLOCKS):
+        lines += summed(above.format(j), block) if above is not None else []
+        lines += [(2001 + j, *row) for row in block]
+        lines += summed(below.format(j), block) if below is not None else []
+        lines += summed("Mean", block, len(block)) if means else []
+    return lines
+
+
+def named(lines):
+    return "name,y,x\n" + "".join(",".join(map(str, line)) + "\n" for line in lines)
+
+
+TOTALLED = {
+    "subtotals": blocks(below="Subtotal"),
+    "as Excel adds them": blocks(below="Area {} Total") + summed("Grand Total", ROWS),
+    "with means": blocks(below="Total for {}", means=True),
+    "over their rows": summed("Total of all", ROWS) + blocks(above="Total {}"),
+    "in another language": blocks(below="Zwischensumme") + summed("Gesamt", ROWS),
+    "without labels": blocks(above=""),
+    "in the first row": summed("World", ROWS) + blocks(),
+}
+
+
+@pytest.mark.parametrize("name", TOTALLED)
+def test_totals_are_left_out_wherever_they_stand(model, name):
+    content = named(TOTALLED[name])
+    found = model(content, "--x", "x")
+    assert found.data[0].rows() == ROWS
+    assert "left out as" in found.rows.notes[-1]
+    assert len(model(content, "--x", "x", "--keep-totals").data[0]) == len(TOTALLED[name])
+
+
+@pytest.mark.parametrize("label", ["Total Recall", "average", "Totally"])
+def test_data_that_only_sound_like_totals_are_kept(model, label):
+    lines = [(label if j in (2, 5) else "other", *row) for j, row in enumerate(ROWS)]
+    assert model(named(lines), "--x", "x").data[0].rows() == ROWS
+
+
+def test_small_counts_and_repeated_rows_are_not_taken_for_sums(model):
+    for rows in ([(1, 0), (0, 1), (1, 1)] * 2, [row for row in ROWS for _ in range(2)]):
+        assert model(named(("a", *row) for row in rows), "--x", "x").data[0].rows() == rows
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [("Total" if j == 3 else "Shell", *row) for j, row in enumerate(ROWS)],
+        [*blocks(below="Total {}")[:3], ("Total 0", 9, 68), *blocks(below="Total {}")[4:]],
+    ],
+)
+def test_a_total_that_does_not_add_up_is_refused(model, lines):
+    with pytest.raises(ValueError, match=r"Row 5 is labelled as a total.*--keep-totals"):
+        model(named(lines), "--x", "x")
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_short_row_is_refused_but_an_empty_last_cell_is_not(read, ending):
+    content = 'y,x,note,\n1,2,"two\nlines"\n\n3,4,\n5,6,0\n7,8,""\n'.replace("\n", ending)
+    assert read(content, "--x", "x") == {"y": [1, 3, 5, 7], "x": [2, 4, 6, 8]}
+    with pytest.raises(ValueError, match=r"Row 7 has fewer cells.*--pad-rows"):
+        read(content + "9,10", "--x", "x")
+    assert read(content + "9,10", "--x", "x", "--pad-rows")["x"][-1] == 10
 
 
 def test_the_header_row_can_be_given(read):

@@ -1,8 +1,6 @@
 """`python -m regrax`."""
 
-import sys
-
-from regrax.cli import main
+from regrax.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    command()

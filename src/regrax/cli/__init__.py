@@ -1,18 +1,35 @@
 """The `regrax` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from regrax.cli import process
 from regrax.cli.arguments import parse_arguments
 from regrax.inputs.extras import require
-from regrax.report.tables import table
+from regrax.report.tables import one_line
+
+
+def command() -> NoReturn:
+    """The program, in a process of its own."""
+    status = _run(None, own_process=True)
+    # Python need not search for garbage on its way out.
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status."""
+    """Run the command line inside another program, and return its exit status."""
+    return _run(argv, own_process=False)
+
+
+def _run(argv: Sequence[str] | None, *, own_process: bool) -> int:
     try:
         options = parse_arguments(argv)
+        if own_process:
+            process.configure()
         for module in ("polars", "narwhals", "charset_normalizer"):
             require(module, "cli")
         from regrax.cli.fit import run
@@ -31,11 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def command() -> None:
-    sys.exit(main())
-
-
 def _fail(message: str) -> int:
-    (line,) = table([message], []).header
-    print(f"regrax: error: {line}", file=sys.stderr)
+    print(f"regrax: error: {one_line(message)}", file=sys.stderr)
     return 2

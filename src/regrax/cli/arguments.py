@@ -60,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sheet", metavar="NAME", help="of a workbook (default: the first that has the columns)")
     add("--header-row", type=int, metavar="N", help="the row that names the columns, from 1")
     add("--last-row", type=int, metavar="N", help="the last row of data")
+    add("--keep-totals", action="store_true", help="take rows that look like totals as data")
+    add("--pad-rows", action="store_true", help="take the last cells of a short row as missing")
     marks = f"what means missing, beside an empty cell (default: {' '.join(MISSING_MARKS)})"
     add("--na", nargs="*", metavar="TEXT", default=MISSING_MARKS, help=marks)
 
@@ -83,8 +85,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("scheme", "interval", "seed"):
         if getattr(options, name) is not None and not options.bootstrap:
             raise ValueError(f"--{name} belongs to the bootstrap: add --bootstrap N.")
-    if options.groups and (options.bootstrap or options.plots):
-        raise ValueError("--bootstrap and --plots take one model, so they exclude --groups.")
     options.cov = _covariance(options)
     _check_targets(options.output, options.plots)
     return options

@@ -1,68 +1,30 @@
-"""From cells to a typed frame: which rows are data, and which columns are numbers."""
+"""From cells to typed columns: numbers, or labels."""
 
-import math
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import polars as pl
 
 from regrax.cli import numerals
 from regrax.cli.files import Sheet
+from regrax.cli.rows import DataRows
 from regrax.inputs import checks
-from regrax.inputs.tables.frames import listed
+from regrax.inputs.checks import listed
 
-_SUMMARY = re.compile(r"(grand |sub-?)?totals?\W*|(sum|average|mean)\W*", re.IGNORECASE)
 _TRUTHS = {"true": 1.0, "false": 0.0}
-_MOST_FOOTER_ROWS = 20
 
 
 class Columns:
-    """A sheet's rows of data. Whatever is left out or assumed is said in `notes`."""
+    """A sheet's columns, at its rows of data. Whatever is assumed joins the notes of `rows`."""
 
     def __init__(
-        self, sheet: Sheet, missing: Sequence[str], decimal: str | None, last_row: int | None
+        self, sheet: Sheet, rows: DataRows, missing: Sequence[str], decimal: str | None
     ) -> None:
-        self.names = sheet.names
-        self.notes = list(sheet.notes)
-        self._sheet, self._missing, self._decimal = sheet, list(missing), decimal
-        cells = sheet.cells.rename({name: str(j) for j, name in enumerate(sheet.cells.columns)})
-        cells = cells.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
-        cells = cells.with_row_index("row", sheet.first_row)
-        if all(column.has_nulls() for column in cells.drop("row")):
-            cells = cells.filter(pl.any_horizontal(pl.exclude("row").is_not_null()))
-        self._cells = cells if last_row is None else cells.filter(pl.col("row") <= last_row)
-        if last_row is None:
-            self._leave_out_footer()
-        if self._cells.is_empty():
-            raise ValueError("The file has no rows of data.")
+        self.names, self._uses_point = sheet.names, sheet.uses_point
+        self._rows, self._missing, self._decimal = rows, list(missing), decimal
 
     @property
-    def rows(self) -> Any:
-        """The file's number for each row of the frame."""
-        return self._cells["row"].to_numpy()
-
-    def leave_out_last_row(self, what: str) -> None:
-        row = self.rows[-1]
-        self.notes.append(f"Row {row} was left out as {what}; --last-row {row} keeps it.")
-        self._cells = self._cells[:-1]
-
-    def _leave_out_footer(self) -> None:
-        for _ in range(min(_MOST_FOOTER_ROWS, len(self._cells) - 1)):
-            last = self._cells.drop("row").row(-1, named=True)
-            filled = {key: cell for key, cell in last.items() if cell is not None}
-            words = {key: cell for key, cell in filled.items() if isinstance(cell, str)}
-            if len(filled) == len(words) == 1 < len(last) and not numerals.holds_numbers(
-                list(words.values())
-            ):
-                self.leave_out_last_row("a footnote")
-            elif any(
-                _SUMMARY.fullmatch(word) and (self._cells[key] == word).sum() == 1
-                for key, word in words.items()
-            ):
-                self.leave_out_last_row("a summary of the others")
-            else:
-                break
+    def _cells(self) -> pl.DataFrame:
+        return self._rows.cells
 
     def unnamed(self) -> list[int]:
         """The columns, from 1, that hold something but have no name."""
@@ -96,7 +58,7 @@ class Columns:
             return cells
         if lost := cells.null_count() - raw.null_count():
             marks = listed(raw.filter(cells.is_null()).drop_nulls().unique().sort().to_list())
-            self.notes.append(
+            self._rows.notes.append(
                 f"In {name!r}, {marks} was read as missing in {lost:,} of the rows; an empty "
                 "--na keeps it as a label."
             )
@@ -140,11 +102,13 @@ class Columns:
 
     def _place(self, name: str, text: pl.Series, wrong: pl.Series) -> str:
         position = (wrong & text.is_not_null()).arg_true()[0]
-        return f"In row {self.rows[position]}, column {name!r}, {str(text[position])[:60]!r}"
+        return (
+            f"In row {self._rows.numbers[position]}, column {name!r}, {str(text[position])[:60]!r}"
+        )
 
     def _mark_of_file(self, place: str, text: pl.Series) -> str:
         """The decimal mark for a column such as 1,200 or 1.200, which fits either."""
-        votes = {"."} if self._sheet.uses_point and text.str.contains(r"\.").any() else set()
+        votes = {"."} if self._uses_point and text.str.contains(r"\.").any() else set()
         for cells in self._cells.drop("row").head(numerals.SAMPLE_ROWS):
             if cells.dtype == pl.String:
                 fit = numerals.possible_marks(self._without_missing(cells))
@@ -166,13 +130,3 @@ class Columns:
             if (other & text.is_not_null()).any():
                 place = self._place(name, text, other)
                 raise ValueError(f"{place} is not in {first}, as other cells of the column are.")
-
-
-def ends_in_sums(frame: pl.DataFrame) -> bool:
-    """Whether the last row holds the sums of the others, whatever it is called."""
-
-    def is_sum(column: Any) -> bool:
-        return bool(column[-1]) and math.isclose(column[-1], column[:-1].sum(), rel_tol=1e-6)
-
-    numbers = [column for column in frame if column.dtype.is_numeric()]
-    return len(frame) > 5 and len(numbers) > 1 and all(map(is_sum, numbers))

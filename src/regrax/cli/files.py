@@ -46,6 +46,8 @@ class Sheet(NamedTuple):
     # Whether the format itself suggests that a point is the decimal mark.
     uses_point: bool
     notes: tuple[str, ...] = ()
+    # The numbers of the rows that have fewer cells than the header has names.
+    short_rows: tuple[int, ...] = ()
 
 
 def read(path: str, reading: Reading) -> Sheet:
@@ -140,36 +142,64 @@ def _delimited(data: bytes, reading: Reading) -> Sheet:
             f"{len(names) + 1}. Name every column, and quote numbers that hold {separator!r}."
         )
 
-    def body(types: dict[str, Any]) -> pl.DataFrame:
-        return pl.read_csv(
-            data,
-            separator=separator,
+    body = _Body(data, separator, heads[separator][position][1], position + 2)
+    cells = body.cells(names, sample, reading)
+    short_rows = body.short_rows(cells, names)
+    return Sheet(names, cells, body.first_row, separator == ",", short_rows=short_rows)
+
+
+class _Body(NamedTuple):
+    """What follows the header of a delimited file."""
+
+    data: bytes
+    separator: str
+    lines_above: int
+    first_row: int
+
+    def _scan(self, types: dict[str, Any]) -> pl.LazyFrame:
+        return pl.scan_csv(
+            self.data,
+            separator=self.separator,
             has_header=False,
-            skip_lines=heads[separator][position][1],
-            schema=types | dict.fromkeys(_SPARE, pl.String),
+            skip_lines=self.lines_above,
+            schema=types,
             missing_columns="insert",
             extra_columns="ignore",
             truncate_ragged_lines=True,
         )
 
-    # Parsing numbers while reading is twice as fast, and works until a cell is anything else.
-    text = dict.fromkeys(map(str, range(len(names))), pl.String)
-    plain = {
-        str(j): plain_type([row[j] for row in sample if j < len(row)])
-        for j, name in enumerate(names)
-        if name.casefold() not in reading.labels and reading.decimal != ","
-    }
-    try:
-        cells = body(text | plain)
-    except pl.exceptions.ComputeError:
-        cells = body(text)
-    for spare in (cells[name] for name in _SPARE if cells[name].count()):
-        if len(beyond := (spare.str.strip_chars() != "").arg_true()):
-            raise ValueError(
-                f"Row {position + 2 + beyond[0]} has more cells than the header's {len(names)}. "
-                f"A cell that holds {separator!r} must be in quotes."
-            )
-    return Sheet(names, cells.drop(_SPARE), position + 2, separator == ",")
+    def cells(self, names: list[str], sample: list[list[str]], reading: Reading) -> pl.DataFrame:
+        # Parsing numbers while reading is twice as fast, and works until a cell is anything else.
+        text = dict.fromkeys([*map(str, range(len(names))), *_SPARE], pl.String)
+        plain = {
+            str(j): plain_type([row[j] for row in sample if j < len(row)])
+            for j, name in enumerate(names)
+            if name.casefold() not in reading.labels and reading.decimal != ","
+        }
+        try:
+            cells = self._scan(text | plain).collect()
+        except pl.exceptions.ComputeError:
+            cells = self._scan(text).collect()
+        for spare in (cells[name] for name in _SPARE if cells[name].count()):
+            if len(beyond := (spare.str.strip_chars() != "").arg_true()):
+                raise ValueError(
+                    f"Row {self.first_row + beyond[0]} has more cells than the header's "
+                    f"{len(names)}. A cell that holds {self.separator!r} must be in quotes."
+                )
+        return cells.drop(_SPARE)
+
+    def short_rows(self, cells: pl.DataFrame, names: list[str]) -> tuple[int, ...]:
+        width = max(j for j, name in enumerate(names) if name) + 1
+        last = cells[str(width - 1)]
+        if not last.has_nulls():
+            return ()
+        # polars reads an absent cell as an empty one, so lengthen every line with cells that show.
+        ending = (self.separator + "0").encode() * width + b"\n"
+        lines = self.data.replace(b"\r\n", b"\n").removesuffix(b"\n")
+        longer = self._replace(data=lines.replace(b"\n", ending) + ending)
+        text = dict.fromkeys(map(str, range(width)), pl.String)
+        shown = longer._scan(text).select(last.name).collect().to_series()
+        return tuple((last.is_null() & (shown == "0")).arg_true() + self.first_row)
 
 
 def _workbook(data: bytes, reading: Reading) -> Sheet:

@@ -1,15 +1,18 @@
 """The model that the options describe, as the frame and arguments of a library call."""
 
 import argparse
+import importlib
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from regrax.cli import files
-from regrax.cli.columns import Columns, ends_in_sums
+from regrax.cli.columns import Columns
+from regrax.cli.rows import DataRows
 from regrax.inputs.tables.expressions import columns_read
 from regrax.inputs.tables.formulas import Formula, of_columns, parse
 
@@ -21,7 +24,7 @@ class Model(NamedTuple):
     data: tuple[Any, Any]
     options: dict[str, Any]
     groups: Any
-    columns: Columns
+    rows: DataRows
 
 
 def load(options: argparse.Namespace) -> Model:
@@ -44,21 +47,24 @@ def _load(options: argparse.Namespace) -> Model:
         options.sheet,
         options.header_row,
     )
-    sheet = files.read(options.file, reading)
+    # polars reads on threads of its own, which leaves Python free to import what comes next.
+    with ThreadPoolExecutor(1) as importer:
+        importer.submit(
+            importlib.import_module, "formulaic" if options.formula else "scipy.special"
+        )
+        sheet = files.read(options.file, reading)
     sheet = sheet._replace(names=_as_spelt(sheet.names, named))
-    columns = Columns(sheet, options.na, options.decimal, options.last_row)
+    rows = DataRows(sheet, options)
+    columns = Columns(sheet, rows, options.na, options.decimal)
     others = tuple(x for x in columns.names if x and x not in (*labels, *amounts, options.y))
     if options.formula:
         formula = parse(options.formula, others)
     else:
         formula = of_columns((options.y,), tuple(options.x or others))
         if not options.x and (unnamed := columns.unnamed()):
-            columns.notes.append(f"Left out for lack of a name: column {str(unnamed)[1:-1]}.")
+            rows.notes.append(f"Left out for lack of a name: column {str(unnamed)[1:-1]}.")
 
-    frame = _typed_frame(columns, formula, options.factor, labels, amounts)
-    if options.last_row is None and ends_in_sums(frame):
-        columns.leave_out_last_row("the sum of the others")
-        frame = frame[:-1]
+    frame = rows.without_totals(_typed_frame(columns, formula, options.factor, labels, amounts))
 
     def passed(name: str | None) -> Any:
         return name if options.formula or name is None else frame[name]
@@ -76,10 +82,10 @@ def _load(options: argparse.Namespace) -> Model:
         rest = [x for x in others if x not in frame.columns and columns.names.count(x) == 1]
         frame = frame.with_columns(columns.raw(x).alias(x) for x in rest)
         ordered = [frame[x] for x in dict.fromkeys(columns.names) if x in frame.columns]
-        return Model((options.formula, pl.DataFrame(ordered)), common, groups, columns)
+        return Model((options.formula, pl.DataFrame(ordered)), common, groups, rows)
     # Labels and weights go as columns, not by name, so that they can be predictors too.
     predictors = [frame[x] for x in (options.y, *(options.x or others))]
-    return Model((pl.DataFrame(predictors), options.y), common, groups, columns)
+    return Model((pl.DataFrame(predictors), options.y), common, groups, rows)
 
 
 def _as_spelt(names: list[str], named: list[str]) -> list[str]:

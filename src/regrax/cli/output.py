@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regrax.cli.resampling import Resampled
+from regrax.inputs.checks import listed
 from regrax.report.common import interval_columns, status_notes
-from regrax.report.tables import Report, table
+from regrax.report.tables import Report, one_line, table
 from regrax.results.fit import Fit
-from regrax.results.resampled import Bootstrap
 
 FIELDS = (
     *("coef", "se", "t", "p", "aliased", "cov", "nobs", "n_dropped", "n_predictors", "rank"),
@@ -22,12 +23,6 @@ FIELDS = (
     *("loglik", "aic", "bic", "status"),
 )
 MOST_LISTED_GROUPS = 100
-
-
-class Resampled(NamedTuple):
-    result: Bootstrap
-    seed: int
-    seconds: float
 
 
 class Findings(NamedTuple):
@@ -39,7 +34,7 @@ class Findings(NamedTuple):
 
     def all_notes(self) -> list[str]:
         dropped = int(np.sum(self.fit.n_dropped))
-        status = self.fit.status | (self.resampled.result.status if self.resampled else 0)
+        status = self.fit.status | (self.resampled.values["status"] if self.resampled else 0)
         notes = [f"Rows dropped for missing values: {dropped:,}."] * bool(dropped)
         return self.notes + notes + status_notes(status)
 
@@ -63,33 +58,53 @@ def _reports(findings: Findings) -> Iterator[Report]:
     report = fit.summary(level)
     tables, notes = list(report.tables), [*report.notes, *notes]
     if fit.shape and len(fit) <= MOST_LISTED_GROUPS:
-        tables.append(table(*_coefficients(findings)))
+        tables.append(table(*_coefficients(findings._replace(resampled=None))))
     elif fit.shape:
         notes.append("For the coefficients of each group, pass --format csv or json.")
     yield Report(report.title, tables, notes)
     if resampled:
-        result, seed, seconds = resampled
-        report, count = result.summary(level), result.n_resamples
-        speed = (
-            f"{count:,} resamples with seed {seed} took {seconds:.2f} s, compilation "
-            f"included: {count / seconds:,.0f} resamples per second."
-        )
-        yield Report(report.title, report.tables, [*report.notes, speed])
+        yield _bootstrap_report(findings, resampled)
+
+
+def _bootstrap_report(findings: Findings, resampled: Resampled) -> Report:
+    fit, (result, values, _, seed, seconds, _) = findings.fit, resampled
+    count = result.n_resamples * math.prod(fit.shape)
+    speed = (
+        f"{count:,} resamples with seed {seed} took {seconds:.2f} s, compilation "
+        f"included: {count / seconds:,.0f} resamples per second."
+    )
+    if not fit.shape:
+        report = result.summary(findings.level)
+        return Report(report.title, report.tables, [*report.notes, speed])
+    method = f"Resamples: {result.n_resamples:,} in each group. Interval: {result.interval}."
+    notes = [f"Scheme: {listed(sorted(set(filter(None, resampled.scheme))))}. {method}"]
+    if failed := int(values["n_failed"].sum()):
+        notes.append(f"Failed resamples: {failed:,}.")
+    tables = [table(*_by_term(fit, _spread(resampled)))] * (len(fit) <= MOST_LISTED_GROUPS)
+    notes += [*status_notes(values["status"]), speed]
+    return Report("Bootstrap within each group", tables, notes)
 
 
 def _group_labels(fit: Fit) -> list[Any]:
     return list(map(str, fit.groups))
 
 
+def _spread(resampled: Resampled) -> dict[str, Any]:
+    return {"se": resampled.values["se"]} | interval_columns(resampled.values["conf_int"])
+
+
 def _coefficients(findings: Findings) -> tuple[list[str], Iterator[list[Any]]]:
-    """A header, and one row for each group and term."""
     fit, level, resampled, _ = findings
     columns = {name: getattr(fit, name) for name in FIELDS[:4]}
     columns |= interval_columns(fit.conf_int(level))
     if resampled:
-        spread = {"se": resampled.result.se} | interval_columns(resampled.result.conf_int(level))
-        columns |= {f"bootstrap_{name}": values for name, values in spread.items()}
+        columns |= {f"bootstrap_{name}": values for name, values in _spread(resampled).items()}
     columns |= {name: np.asarray(getattr(fit, name))[..., None] for name in ("nobs", "r2")}
+    return _by_term(fit, columns)
+
+
+def _by_term(fit: Fit, columns: dict[str, Any]) -> tuple[list[str], Iterator[list[Any]]]:
+    """A header, and one row for each group and term."""
     cells = [np.broadcast_to(x, fit.coef.shape).ravel().tolist() for x in columns.values()]
     groups = [[label] for label in _group_labels(fit)] if fit.shape else [[]]
     keys = ([*group, term] for group in groups for term in fit.terms)
@@ -111,8 +126,7 @@ def _inert(cell: Any) -> Any:
         return "" if math.isnan(cell) else cell
     if re.fullmatch(r"-\d+(\.\d+)?", cell):
         return cell
-    (line,) = table([cell], []).header
-    return re.sub(r"""(^|;)(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""", r"\1'", line)
+    return re.sub(r"""(^|;)(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""", r"\1'", one_line(cell))
 
 
 def _plain(values: Any) -> Any:
@@ -141,9 +155,8 @@ def _record(findings: Findings) -> dict[str, Any]:
         record["bootstrap"] = {
             "n_resamples": result.n_resamples,
             "seed": resampled.seed,
-            "scheme": result.labels.description,
+            "scheme": resampled.scheme,
             "interval": result.interval,
-            **{x: _plain(getattr(result, x)) for x in ("se", "bias", "n_failed", "status")},
-            "conf_int": _plain(result.conf_int(level)),
+            **{name: _plain(values) for name, values in resampled.values.items()},
         }
     return record | {"notes": findings.all_notes()}

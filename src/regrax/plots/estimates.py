@@ -11,7 +11,7 @@ from regrax.plots.canvas import GUIDE, Axes, axes_for, one_model, plain
 from regrax.report.common import percent
 from regrax.results.fit import Fit
 
-_MOST_NAMED_TERMS = 60
+_MOST_NAMED_LINES = 60
 
 
 def coefficients(
@@ -36,20 +36,29 @@ def coefficients(
     chosen = [terms] if isinstance(terms, str) else terms
     terms = [known[checks.term_position(term, known)] for term in chosen]
     ax = axes_for(ax, f"Coefficients with {percent(level)} intervals", "Coefficient")
+    series = {
+        label: [by_term.get(term, [np.nan] * 3) for term in terms]
+        for label, by_term in found.items()
+    }
+    draw_intervals(ax, terms, series, legend=isinstance(results, Mapping))
+    return ax
+
+
+def draw_intervals(ax: Axes, names: Any, series: Mapping[Any, Any], *, legend: bool) -> None:
+    """One line for each name. Each series is (len(names), 3): the estimate and its two ends."""
     ax.axvline(0, **GUIDE)
     dots = []
-    for j, by_term in enumerate(found.values()):
-        centre, low, high = np.transpose([by_term.get(term, [np.nan] * 3) for term in terms])
-        height = np.arange(len(terms)) + (j - (len(found) - 1) / 2) * 0.4 / len(found)
+    for j, values in enumerate(series.values()):
+        centre, low, high = np.transpose(values)
+        height = np.arange(len(names)) + (j - (len(series) - 1) / 2) * 0.4 / len(series)
         # A bootstrap interval need not contain its estimate, which error bars would require.
         ax.hlines(height, low, high, color=f"C{j}")
         dots += ax.plot(centre, height, "o", color=f"C{j}", ms=5)
-    step = -(-len(terms) // _MOST_NAMED_TERMS)
-    ax.set_yticks(range(0, len(terms), step), [plain(term) for term in terms[::step]])
-    ax.set_ylim(len(terms) - 0.5, -0.5)
-    if isinstance(results, Mapping):
-        ax.legend(dots, [plain(label) for label in found])
-    return ax
+    step = -(-len(names) // _MOST_NAMED_LINES)
+    ax.set_yticks(range(0, len(names), step), [plain(name) for name in names[::step]])
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    if legend:
+        ax.legend(dots, [plain(label) for label in series])
 
 
 def _estimates(result: Any, level: float) -> dict[str, Any]:

@@ -40,12 +40,12 @@ def number(value: Any, digits: int = 6) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     """A table of numbers and text, each cell on one line and as wide as the widest row."""
-    cells = [[_one_line(number(cell)) for cell in row] for row in rows]
+    cells = [[one_line(number(cell)) for cell in row] for row in rows]
     width = max([len(header), *map(len, cells)])
-    return Table([*map(_one_line, header)], [row + [""] * (width - len(row)) for row in cells])
+    return Table([*map(one_line, header)], [row + [""] * (width - len(row)) for row in cells])
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
 
 
@@ -63,7 +63,7 @@ class Report(str):
     notes: Sequence[str]
 
     def __new__(cls, title: str, tables: Sequence[Table], notes: Sequence[str] = ()) -> "Report":
-        title, notes = _one_line(title), [_one_line(note) for note in notes]
+        title, notes = one_line(title), [one_line(note) for note in notes]
         parts = [title, *map(_text, tables), "\n".join(notes)]
         report = super().__new__(cls, "\n\n".join(filter(None, parts)))
         report.title, report.tables, report.notes = title, tables, notes

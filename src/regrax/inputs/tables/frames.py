@@ -19,6 +19,8 @@ from regrax.inputs.precision import as_numbers
 _LIBRARIES = ("pandas", "polars", "pyarrow", "narwhals")
 # Python sorts this many labels in less time than a query takes to start.
 _FEW_ROWS = 2000
+# Past this, polars is the quicker at copying columns, as it uses several threads.
+_FEW_CELLS = 1 << 20
 
 
 class Categories(NamedTuple):
@@ -210,7 +212,7 @@ class Frame:
 
     def _position(self, name: str) -> int:
         if name not in self._positions:
-            hint = checks.suggestion(name, self.names) or f" It has {listed(self.names)}."
+            hint = checks.suggestion(name, self.names) or f" It has {checks.listed(self.names)}."
             raise ValueError(f"The frame has no column {name!r}.{hint}")
         if len(self._positions) < len(self.names) and self.names.count(name) > 1:
             raise ValueError(f"The frame has several columns named {name!r}. Rename them.")
@@ -247,7 +249,11 @@ class Frame:
         return matrix
 
     def _block(self, names: Sequence[str]) -> Array:
-        """Plain numbers from pandas in one piece, which often needs no copy; else None."""
+        """Plain numbers in one piece, which pandas often need not copy; else None."""
+        if _is_polars(self._table) and self.n_rows * len(names) > _FEW_CELLS:
+            columns = [*map(self.series, names)]
+            if len(set(names)) == len(names) and all(x.dtype.is_float() for x in columns):
+                return type(self._table)(columns).to_numpy().astype(np.float64, copy=False)
         if not (names and is_pandas(self._table)):
             return None
         positions, kinds = [*map(self._position, names)], self._table.dtypes.tolist()
@@ -267,8 +273,3 @@ def _is_sequence(values: Any) -> bool:
         and not isinstance(values, str)
         and getattr(values, "ndim", 1) > 0
     )
-
-
-def listed(names: Sequence[Any], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

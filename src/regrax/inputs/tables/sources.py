@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.core.arrays import Array, is_traced
+from regrax.inputs.checks import listed
 from regrax.inputs.codes import as_labels, has_label
 from regrax.inputs.labels import INTERCEPT, Labels, TermGroup
 from regrax.inputs.precision import as_numbers
@@ -20,7 +21,6 @@ from regrax.inputs.tables.frames import (
     is_frame,
     is_pandas,
     is_series,
-    listed,
     name_of,
     numbers_of,
 )

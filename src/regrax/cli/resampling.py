@@ -1,0 +1,83 @@
+"""The bootstrap of one model, or of each group's."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import regrax
+from regrax.cli.model import Model
+from regrax.core.arrays import Array
+from regrax.core.chunking import bucket
+from regrax.inputs.codes import distinct_labels
+from regrax.inputs.problem import prepare
+
+
+class Resampled(NamedTuple):
+    # That of the one model, or of a group that stands for all in matters of method.
+    result: regrax.Bootstrap
+    # Arrays with the fit's batch axis, by the names of the `Bootstrap` attributes.
+    values: dict[str, Array]
+    # A description, or one for each group: their clusters and blocks differ.
+    scheme: Any
+    seed: int
+    seconds: float
+    notes: list[str]
+
+
+def resample(model: Model, fit: regrax.Fit, options: argparse.Namespace) -> Resampled:
+    seed, start = options.seed or 0, time.perf_counter()
+    chosen: dict[str, Any] = {"key": seed, "n_resamples": options.bootstrap}
+    chosen |= {"scheme": options.scheme, "interval": options.interval}
+    if model.groups is None:
+        result = regrax.bootstrap(*model.data, **model.options, **chosen)
+        values = _values(result, options.level)
+        seconds = time.perf_counter() - start
+        return Resampled(result, values, result.labels.description, seed, seconds, [])
+
+    found, refusals = {}, {}
+    schemes: list[str | None] = [None] * len(fit)
+    for j, (data, own) in enumerate(_each_group(model, fit)):
+        try:
+            result = regrax.bootstrap(*data, **own, **chosen)
+            found[j], schemes[j] = _values(result, options.level), result.labels.description
+        except ValueError as error:
+            refusals[j] = error
+    if not found:
+        raise refusals[0]
+    blank = {name: np.full_like(x, np.nan, float) for name, x in found[min(found)].items()}
+    blank |= {"n_failed": np.array(options.bootstrap), "status": np.array(0)}
+    values = {x: np.stack([found.get(j, blank)[x] for j in range(len(fit))]) for x in blank}
+    notes = [f"Group {fit.groups[j]} has no bootstrap: {error}" for j, error in refusals.items()]
+    return Resampled(result, values, schemes, seed, time.perf_counter() - start, notes)
+
+
+def _values(result: regrax.Bootstrap, level: float) -> dict[str, Array]:
+    names = ("se", "bias", "n_failed", "status")
+    return {name: getattr(result, name) for name in names} | {"conf_int": result.conf_int(level)}
+
+
+def _each_group(model: Model, fit: regrax.Fit) -> Iterator[tuple[tuple[Array, Array], Any]]:
+    """Each group's data and options. All have the columns that the whole table gives."""
+    problem = prepare(*model.data, **model.options, extras={"groups": model.groups})
+    rows, cov = problem.data.rows, model.options.get("cov")
+    keep = np.ones(len(rows.y), bool) if rows.keep is None else rows.keep
+    y = np.where(keep, rows.y, np.nan)
+    codes = distinct_labels(problem.extras["groups"]).codes
+    order = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
+    for members in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+        response = y[members]
+        # Dropped rows bring groups to a few lengths, which share code. Blocks would draw them.
+        if not isinstance(cov, regrax.NeweyWest):
+            padding = (0, bucket(len(members)) - len(members))
+            members = np.pad(members, padding, "edge")
+            response = np.pad(response, padding, constant_values=np.nan)
+        own: dict[str, Any] = {"intercept": fit.labels.intercept, "missing": "drop", "cov": cov}
+        for name in ("weights", "frequencies"):
+            own[name] = None if (values := getattr(rows, name)) is None else values[members]
+        if isinstance(cov, regrax.Cluster):
+            own["cov"] = replace(cov, ids=tuple(x[members] for x in rows.labels[: len(cov.ids)]))
+        yield (rows.X[members], response), own
