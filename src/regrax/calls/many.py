@@ -1,5 +1,6 @@
 """`ols_outcomes`, `ols_groups` and `ols_rolling`."""
 
+import operator
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from regrax.core.status import Status
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.inputs.tables.sources import row_index
+from regrax.many.columns import host_view
 from regrax.many.groups import dropped_by_group, fit_groups
 from regrax.many.outcomes import fit_outcomes
 from regrax.many.rolling import dropped_by_window, fit_rolling
@@ -52,7 +55,7 @@ def ols_outcomes(
     """
     problem = prepare(
         X,
-        Y,
+        host_view(Y),
         intercept=intercept,
         weights=weights,
         frequencies=frequencies,
@@ -60,10 +63,14 @@ def ols_outcomes(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
         outcomes=True,
+        beside=Y if isinstance(Y, jax.Array) else None,
     )
-    estimate, dropped = problem.precision.run(fit_outcomes, problem.data, problem.method)
+    estimate = problem.precision.run(fit_outcomes, problem.data, problem.method)
     problem.report(estimate.status)
-    if dropped is None:
+    rows = problem.data.rows
+    if rows.keep is not None and rows.weights is None and rows.frequencies is None:
+        dropped = problem.precision.run(operator.sub, rows.X.shape[-2], estimate.nobs)
+    else:
         dropped = problem.n_dropped(estimate.status.shape)
     if problem.labels.outcomes is None:
         return Fit(FitArrays(estimate, dropped), problem.labels)
@@ -123,9 +130,11 @@ def ols_groups(
         raise ValueError(f"groups must have shape (n,), one label for each row: {labels.shape}.")
     # Rows without a label can only be among those left out.
     labelled = None if keep is None else has_label(labels)
-    codes, count, distinct = coded("groups", labels, keep=labelled if is_traced(keep) else keep)
+    codes, count, distinct = coded("groups", labels, keep=keep)
     if count == 0:
         raise ValueError("groups has no label in any row, so there is nothing to fit.")
+    if (levels := problem.levels.get("groups")) is not None:
+        distinct = levels[distinct.astype(int)]
     estimate = problem.precision.run(fit_groups, problem.data, codes, count, problem.method)
     problem.report(estimate.status)
     dropped = None
@@ -194,6 +203,8 @@ def ols_rolling(
     dropped = None
     if keep is not None:
         dropped = run(dropped_by_window, keep, length=windows.length, shape=estimate.status.shape)
+    if (index := row_index(X, y)) is not None:
+        return _named_fit(problem, estimate, dropped, Names("end", index))
     return Fit(FitArrays(estimate, dropped), problem.labels)
 
 

@@ -9,10 +9,11 @@ from regrax.core.arrays import namespace
 from regrax.core.status import FATAL
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
-from regrax.inputs.precision import narrowed
+from regrax.inputs.narrowing import narrowed
 from regrax.inputs.problem import prepare, schedule_of
 from regrax.inputs.tables.sources import check_indexes, named_matrix
-from regrax.many.scan import fit_scan, project
+from regrax.many.columns import host_view
+from regrax.many.scan import fit_scan, project, scan_at_once
 from regrax.results.names import BatchLabels, Names
 from regrax.results.scan import Scan, ScanArrays
 
@@ -33,8 +34,8 @@ def ols_scan(
 ) -> Scan:
     """Test b_j in y = covariates c + candidates[:, j] b_j + e, for each j in turn.
 
-    The options that are not listed are those of `ols`. The covariates are projected out once. A
-    candidate with gaps of its own, or any candidate under a robust `cov`, takes a whole fit.
+    The options that are not listed are those of `ols`. The covariates are projected out once.
+    Under a robust `cov`, each candidate takes a whole fit.
 
     Args:
         candidates: (n, m), or a frame. Small integers, such as int8, are widened chunk by chunk.
@@ -77,10 +78,12 @@ def ols_scan(
     if len(rows.X) != n:
         hint = " Pass them transposed, as (n, m)." if len(rows.X) == m else ""
         raise ValueError(f"candidates has {n} rows but y has {len(rows.X)}: they must match.{hint}")
-    projection = problem.precision_for(rows).run(project, rows, method.model)
-    problem.report(projection.null.status & FATAL)
-    candidates, _ = narrowed("candidates", candidates, 0, problem.precision, method.model.intercept)
-    tests = run(fit_scan, candidates, rows, projection, method, problem.drops)
+    candidates, _ = narrowed("candidates", candidates, 0, method.model.real, method.model.intercept)
+    tests = run(scan_at_once, candidates, rows, method)
+    if tests is None:
+        projection = problem.precision_for(rows).run(project, rows, method.model)
+        problem.report(projection.null.summary.status & FATAL)
+        tests = run(fit_scan, host_view(candidates), rows, projection, method, problem.drops)
     problem.report(tests.status)
     labels: Labels = problem.labels
     if bare:

@@ -1,19 +1,23 @@
 """`ols_stream`."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import is_traced
+from regrax.core.arrays import Array, is_traced
 from regrax.core.feeding import progress_bar
+from regrax.core.rows import Data
 from regrax.inputs import checks
+from regrax.inputs.precision import FLOAT64, Precision
 from regrax.inputs.problem import Problem, prepare, schedule_of
 from regrax.inputs.tables.frames import is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source
-from regrax.many.stream import Stream
+from regrax.many.factor import factor_of
+from regrax.many.stream import Pool, Stream
 from regrax.results.fit import Fit, FitArrays
 
 _SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
@@ -61,30 +65,40 @@ def ols_stream(
         raise TypeError(f"In a stream, weights and frequencies are column names. {_SHAPE}.")
     schedule = schedule_of(progress=progress)
     reader = _Reader(intercept, missing, named)
+    totals: _Totals | None = None
     with progress_bar(operator.length_hint(chunks) or math.inf, schedule.progress) as advance:  # type: ignore[arg-type]
         for number, chunk in enumerate(chunks):
-            try:
-                reader.read(chunk)
-            except (TypeError, ValueError) as error:
-                error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
-                raise
+            with _in_chunk(number):
+                problem = reader.read(chunk)
+            if problem is not None:
+                totals = totals or _Totals(problem)
+                totals.add(number, problem)
             advance(number + 1)
-    return reader.finish()
+    if totals is None:
+        raise ValueError("The stream has no rows. Was its generator used up already?")
+    return totals.finish()
+
+
+@contextlib.contextmanager
+def _in_chunk(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
+        raise
 
 
 class _Reader:
-    """Checks each chunk against the first, and keeps the running totals."""
+    """Checks each chunk against the first."""
 
     def __init__(self, intercept: bool, missing: str | None, named: dict[str, Any]) -> None:
         self.intercept, self.missing, self.named = intercept, missing, named
         # The first chunk's problem, without its rows.
         self.first: Problem | None = None
         self.options: set[str] = set()
-        self.stream: Stream | None = None
-        self.dropped: Any = None
-        self.nobs = 0
 
-    def read(self, chunk: Any) -> None:
+    def read(self, chunk: Any) -> Problem | None:
+        """The chunk as a problem, unless it is empty."""
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"{_SHAPE}, not {type(chunk).__name__}.")
         X, y, own = chunk if len(chunk) == 3 else (*chunk, {})
@@ -94,25 +108,16 @@ class _Reader:
             raise TypeError(f"{_SHAPE}, with no option that the call has named already.")
         table: Any = y if isinstance(X, str) else X
         if _is_empty(table) and (isinstance(X, str) or isinstance(y, str) or _is_empty(y)):
-            return
+            return None
         if self.first is None:
             problem = prepare(
                 X, y, intercept=self.intercept, missing=self.missing, **self.named, **own
             )
             self.first, self.options = problem._replace(data=None), set(own)  # type: ignore[arg-type]
-            self.stream = Stream(problem.method)
         else:
             problem = self._later(self.first, X, y, table, own)
         problem.require_one_model("ols_stream")
-        assert self.stream is not None
-        factor = problem.precision.run(self.stream.add, problem.data)
-        problem.report(factor.status)
-        if (dropped := problem.n_dropped(())) is not None:
-            self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
-        if not is_traced(nobs := factor.tally.nobs):
-            self.nobs += int(nobs)
-            if self.nobs > np.iinfo(nobs.dtype).max:
-                raise ValueError(f"The stream has more rows than {nobs.dtype} counts; use float64.")
+        return problem
 
     def _later(self, first: Problem, X: Any, y: Any, table: Any, own: Any) -> Problem:
         if set(own) != self.options:
@@ -125,6 +130,7 @@ class _Reader:
             *later_source(X, y, first.labels),
             intercept=first.labels.intercept,
             missing="drop" if first.drops else "raise",
+            like=first.precision,
             **options,
         )
         if problem.labels.n_columns != first.labels.n_columns:
@@ -138,9 +144,51 @@ class _Reader:
             )
         return problem._replace(labels=first.labels)
 
+
+class _Totals:
+    """All that is kept of the chunks so far."""
+
+    def __init__(self, first: Problem) -> None:
+        self.first = first._replace(data=None)  # type: ignore[arg-type]
+        self.stream = Stream(first.method)
+        in_float64_on_host = first.precision == Precision(FLOAT64, "host")
+        self.pool = Pool(first.data.rows) if in_float64_on_host else None
+        self.dropped: Any = None
+        self.nobs = 0
+
+    def add(self, number: int, problem: Problem) -> None:
+        rows, pool = problem.data.rows, self.pool
+        if (dropped := problem.n_dropped(())) is not None:
+            self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
+        if pool is not None and pool.takes(len(rows.X)):
+            if not pool.has_room(len(rows.X)):
+                self._drain(pool)
+            pool.add(number, rows)
+        else:
+            status = self._absorb(problem.data)
+            with _in_chunk(number):
+                problem.report(status)
+
+    def _drain(self, pool: Pool) -> None:
+        if self._absorb(Data(pool.contents())):
+            for number, rows in pool.chunks():
+                factor = self.first.precision.run(factor_of, rows, FLOAT64)
+                with _in_chunk(number):
+                    self.first._replace(data=Data(rows)).report(factor.status)
+        pool.clear()
+
+    def _absorb(self, data: Data) -> Array:
+        """Take in some rows, and return their status."""
+        factor = self.first.precision.run(self.stream.add, data)
+        if not is_traced(nobs := factor.tally.nobs):
+            self.nobs += int(nobs)
+            if self.nobs > np.iinfo(nobs.dtype).max:
+                raise ValueError(f"The stream has more rows than {nobs.dtype} counts; use float64.")
+        return factor.status
+
     def finish(self) -> Fit:
-        if self.first is None or self.stream is None:
-            raise ValueError("The stream has no rows. Was its generator used up already?")
+        if self.pool is not None and self.pool.filled:
+            self._drain(self.pool)
         estimate = self.first.precision.run(self.stream.finish)
         checks.warn_about(estimate.status)
         return Fit(FitArrays(estimate, self.dropped), self.first.labels)

@@ -19,7 +19,7 @@ from regrax.results.names import BatchLabels
 from regrax.results.subsets import Recipe, Subsets
 
 _MOST_ENUMERATED_TERMS = 26
-_MOST_KEPT_BASIS_BYTES = 1 << 24
+_MOST_KEPT_BASIS_BYTES = 1 << 18
 
 
 def ols_subsets(

@@ -1,50 +1,242 @@
-"""Chunked work on the columns of a row-major matrix, without ever transposing it."""
+"""Sums down each column of a wide matrix, read in the order in which it lies in memory.
 
-import math
+The driver cuts the columns into blocks, a block into strips and a strip into tiles. A tile fits
+the cache while it is widened, shifted and multiplied by what all columns share.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from regrax.core.arrays import Array, Constant, Tree, is_traced
-from regrax.core.chunking import Schedule, Work, map_chunks, runs_on_cpu
+from regrax.core.arrays import Array, Constant, Tree, is_traced, static
+from regrax.core.chunking import Schedule, Work, fits_one_block, map_chunks, runs_on_cpu, sum_chunks
+from regrax.core.moments import Model, ResponseMoments, Tally, tally, target
+from regrax.core.rows import Rows
+
+_TILE_ROWS = 1024
+_STRIP_COLUMNS = 64
+# A column with gaps is shifted by the first of this many rows that it has.
+_ANCHORS = 8
+# The sum of this many squared differences of bytes fits an int32.
+_MOST_BYTE_ROWS = 1 << 15
 
 
-def map_columns(function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree) -> Tree:
-    """`map_chunks`, refining as needed, but each chunk has its items along the last axis.
+@static
+class Layout:
+    # Which axis of the stored arrays runs over the rows.
+    row_axis: int
+    # Whether a NaN in a column leaves that row out of it.
+    skips_nan: bool = False
 
-    On the CPU, items that lie side by side in memory are handed over as tiles of columns, so
-    that they are copied once, and each tile fits the cache.
-    """
-    job, schedule = Constant(function), work.schedule
-    step = work.step(True)
-    tiled = not is_traced((items, shared)) and runs_on_cpu((items, shared)) and step >= 16
-    if not (tiled and work.count >= 8 * step and schedule.batch_size is None):
-        return map_chunks(_transposed, work, items, job, shared, refine=None)
-    # Tiles overlap by the remainder, so that all have one shape. Multiples of 16 vectorise best.
-    stride = min(
-        range(step * 3 // 4, step * 7 // 4),
-        key=lambda x: (1 + work.count % x / x) * (1 + 2 / math.gcd(x + work.count % x, 16)),
+
+class Sheet(NamedTuple):
+    """m columns, as the `y` of `Rows`, with whichever weights and masks differ between them."""
+
+    stored: Rows
+    layout: Layout
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Sheet":
+        """From (m, n) arrays. Traced ones are taken to be transposes, which XLA then cancels."""
+        y = rows.y
+        upright = y.strides[0] < y.strides[1] if isinstance(y, np.ndarray) else is_traced(y)
+        return cls(_transposed(rows), Layout(0)) if upright else cls(rows, Layout(1))
+
+    @property
+    def by_column(self) -> Rows:
+        return self.stored if self.layout.row_axis else _transposed(self.stored)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(n, m)."""
+        return self.stored.y.shape[:: -1 if self.layout.row_axis else 1]  # type: ignore[no-any-return]
+
+    def ordered(self, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
+        return (of_columns, of_rows) if self.layout.row_axis else (of_rows, of_columns)
+
+    def beside(self, part: Callable[[Array], Array], common: Rows) -> Rows:
+        """`part` of each stored array, and the `common` vectors shaped to broadcast with them."""
+        own = jax.tree.map(part, self.stored)
+        common = jax.tree.map(lambda x: jnp.expand_dims(x, 1 - self.layout.row_axis), common)
+        rows = Rows(*(b if a is None else a for a, b in zip(own, common, strict=True)))
+        return rows.keeping(rows.y == rows.y if self.layout.skips_nan else None)
+
+
+def host_view(values: Any) -> Any:
+    """A large JAX array on the CPU as a NumPy array, whose transpose is no copy."""
+    on_cpu = isinstance(values, jax.Array) and not is_traced(values) and runs_on_cpu(values)
+    return np.asarray(values) if on_cpu and not fits_one_block(None, values.nbytes) else values
+
+
+def _transposed(rows: Rows) -> Rows:
+    return jax.tree.map(lambda leaf: leaf.T, rows)  # type: ignore[no-any-return]
+
+
+class Features(NamedTuple):
+    """What all columns share."""
+
+    # The weights, frequencies and mask alone.
+    common: Rows
+    # (q, n). Their weighted products with each column are summed.
+    columns: Array
+    # (r, n), or None. These are summed with each column's own weights and mask.
+    pairs: Array
+    anchors: Array
+
+    @classmethod
+    def of(cls, rows: Rows, columns: Array, pairs: Array) -> "Features":
+        common = Rows(None, None, rows.weights, rows.frequencies, rows.keep)
+        mass, count = common.mass(), 1 if pairs is None else _ANCHORS
+        counted = common.keep if mass is None else mass > 0
+        if counted is None:
+            return cls(common, columns, pairs, jnp.arange(count) * (columns.shape[1] // count))
+        ranks = jnp.cumsum(counted, dtype=np.int32)
+        wanted = jnp.arange(count, dtype=np.int32) * (ranks[-1] // count)
+        return cls(common, columns, pairs, jnp.argmax(ranks > wanted[:, None], axis=1))
+
+
+class ColumnSums(NamedTuple):
+    shift: Array
+    moments: ResponseMoments
+    pairs: Array
+    # Only beside `pairs`, and only if there are weights or frequencies.
+    tally: Tally | None
+
+
+class _Job(NamedTuple):
+    finish: Constant
+    features: Features
+    model: Model
+    shared: Tree
+
+
+def map_columns(
+    finish: Callable[..., Tree],
+    sheet: Sheet,
+    extras: Tree,
+    features: Features,
+    *shared: Tree,
+    model: Model,
+    schedule: Schedule,
+    finish_bytes: int,
+) -> Tree:
+    """`finish(sums, extra, *shared)` for each column, which takes about `finish_bytes`."""
+    (n, m), job = sheet.shape, _Job(Constant(finish), features, model, shared)
+    on_cpu = runs_on_cpu((sheet, features))
+    size = finish_bytes + sum(n * leaf.dtype.itemsize for leaf in jax.tree.leaves(sheet))
+    strip = Work(m, size, efficient_step=_strip_width(features)).step(on_cpu)
+    block = max(Work(m, size).block(on_cpu) // _STRIP_COLUMNS * _STRIP_COLUMNS, strip)
+    schedule = dataclasses.replace(schedule, batch_size=schedule.batch_size or block)
+    work = Work(m, size, schedule, steps_per_block=1)
+    if schedule.mesh is None and is_traced((sheet, job, extras)):
+        return map_chunks(_part_of_sheet, work, extras, sheet, job, refine=False)
+    return map_chunks(_own_sheet, work, (sheet.by_column, extras), sheet.layout, job, refine=False)
+
+
+def _strip_width(features: Features) -> int:
+    """Wide enough to repay reading the features again."""
+    count = sum(len(x) for x in (features.columns, features.pairs) if x is not None)
+    return _STRIP_COLUMNS * min(1 + count // 128, 4)
+
+
+def _own_sheet(positions: Array, items: Tree, layout: Layout, job: _Job, *, refine: bool) -> Tree:
+    rows, extras = items
+    sheet = Sheet(rows if layout.row_axis else _transposed(rows), layout)
+    return _part_of_sheet(positions - positions[0], extras, sheet, job, refine=refine)
+
+
+def _part_of_sheet(
+    positions: Array, extras: Tree, sheet: Sheet, job: _Job, *, refine: bool
+) -> Tree:
+    tile_bytes = min(sheet.shape[0], _TILE_ROWS) * job.model.real.itemsize
+    width = Work(0, tile_bytes, efficient_step=_strip_width(job.features)).step(runs_on_cpu())
+    work = Work(len(positions), tile_bytes, Schedule(width // _STRIP_COLUMNS * _STRIP_COLUMNS))
+    shared = positions[0], sheet, job.features, job.model
+    sums = map_chunks(_strip_sums, work, None, *shared, refine=False)
+    return jax.vmap(lambda *column: job.finish.value(*column, *job.shared))(sums, extras)
+
+
+def _strip_sums(
+    positions: Array,
+    _: None,
+    first: Array,
+    sheet: Sheet,
+    features: Features,
+    model: Model,
+    *,
+    refine: bool,
+) -> ColumnSums:
+    start, n = (first + positions[0]).astype(np.int32), sheet.shape[0]
+    shift = _shifts(sheet, start + jnp.arange(len(positions), dtype=np.int32), features, model)
+    work = Work(n, len(positions) * model.real.itemsize, efficient_step=_TILE_ROWS)
+    rows = jnp.arange(n, dtype=np.int32), features.common
+    return ColumnSums(
+        shift, *sum_chunks(_tile_sums, work, rows, start, shift, sheet, features, model)
     )
-    count, overlap = divmod(work.count, stride)
-
-    def tiles(leaf: Array) -> Array:
-        view = np.lib.stride_tricks.sliding_window_view(np.asarray(leaf), stride + overlap, 0)
-        return view[::stride]
-
-    def join(leaf: Array) -> Array:
-        flat = leaf[:, :stride].reshape(count * stride, *leaf.shape[2:])
-        return np.concatenate([flat, leaf[-1, stride:]]) if overlap else flat
-
-    by_tile = Work(count, stride * work.item_bytes, Schedule(1, schedule.mesh, schedule.progress))
-    results = map_chunks(_one_tile, by_tile, jax.tree.map(tiles, items), job, shared, refine=None)
-    return jax.tree.map(join, results)
 
 
-def _transposed(_: Array, chunk: Tree, job: Constant, shared: Tree, *, refine: bool) -> Tree:
-    return job.value(jax.tree.map(lambda x: x.T, chunk), *shared, refine=refine)
+def _shifts(sheet: Sheet, columns: Array, features: Features, model: Model) -> Array:
+    """A value that counts from each column, or else 0, which can only cost a refit."""
+    axis, anchors = sheet.layout.row_axis, features.anchors
+    cells = sheet.ordered(jnp.expand_dims(anchors, 1 - axis), jnp.expand_dims(columns, axis))
+    rows = sheet.beside(
+        lambda x: x.at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False),
+        jax.tree.map(lambda x: x[anchors], features.common),
+    )
+    values = rows.y.astype(model.real)
+    counted = jnp.broadcast_to(rows.weigh(rows.kept(jnp.ones_like(values))) > 0, values.shape)
+    choices = zip(jnp.unstack(counted, axis=axis), jnp.unstack(values, axis=axis), strict=True)
+    shift = functools.reduce(lambda other, choice: jnp.where(*choice, other), choices, 0)
+    # Fused with the subtraction, the shift keeps XLA from vectorising it.
+    return lax.optimization_barrier(lax.stop_gradient(shift))
 
 
-def _one_tile(_: Array, chunk: Tree, job: Constant, shared: Tree, *, refine: bool) -> Tree:
-    results = job.value(jax.tree.map(lambda x: x[0], chunk), *shared, refine=refine)
-    return jax.tree.map(lambda x: x[None], results)
+def _tile_sums(
+    fresh: Array,
+    items: tuple[Array, Rows],
+    start: Array,
+    shift: Array,
+    sheet: Sheet,
+    features: Features,
+    model: Model,
+) -> tuple[ResponseMoments, Array, Tally | None]:
+    (index, common), axis = items, sheet.layout.row_axis
+    corner, sizes = sheet.ordered(index[0], start), sheet.ordered(len(index), len(shift))
+    rows = sheet.beside(
+        lambda x: lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False), common
+    ).keeping(None if fresh is None else jnp.expand_dims(fresh, 1 - axis))
+    shift = jnp.expand_dims(shift, axis)
+
+    def times(shared: Array, values: Array) -> Array:
+        part = lax.dynamic_slice_in_dim(
+            shared, index[0], len(index), 1, allow_negative_indices=False
+        )
+        # Left to itself, XLA would swap the factors to save the transpose, and take twice as long.
+        return lax.optimization_barrier(
+            lax.dot_general(part, values, (((1,), (axis,)), ((), ())))
+        ).T
+
+    z, spread = target(rows, shift, 1.0, model), None
+    if rows.y.dtype.itemsize == 1 and rows.mass() is None and len(index) <= _MOST_BYTE_ROWS:
+        whole = rows.kept(rows.y.astype(np.int32) - shift.astype(np.int32) * model.intercept)
+        square = jnp.sum(whole * whole, axis, np.int32).astype(model.real)
+    else:
+        square = jnp.sum(rows.weigh(z) * z, axis)
+    if not model.intercept:
+        deviations = rows.masked(rows.y - shift)
+        weighted = rows.weigh(deviations)
+        spread = weighted.sum(axis), (weighted * deviations).sum(axis)
+    moments = ResponseMoments(times(features.columns, rows.weigh(z)), square, spread)
+    if features.pairs is None:
+        return moments, None, None
+    pairs = times(features.pairs, rows.weigh(rows.kept(jnp.ones_like(z))))
+    if rows.mass() is None:
+        return moments, pairs, None
+    each = jax.tree.map(lambda x: jnp.broadcast_to(x, z.shape), rows._replace(X=z))
+    return moments, pairs, jax.vmap(tally, (1 - axis, None))(each, model)

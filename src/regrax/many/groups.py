@@ -22,16 +22,16 @@ from regrax.core.staging import Kernel
 from regrax.core.statistics import Estimate
 from regrax.core.status import UNFINISHED
 from regrax.inference.clustered import Clustered
-from regrax.many.picking import in_slabs, picked, placed, without_rows
+from regrax.many.picking import SLAB_BYTES, in_slabs, picked, placed, without_rows
 from regrax.many.stacked import Method, conclude, fit_stacked
 from regrax.many.sums import (
     counted_exactly,
     joint_columns,
+    joint_tally,
     pair_products,
     row_tallies,
     solution_of,
     symmetric,
-    tally_of,
 )
 
 # Past this width, matrix products on gathered rows beat adding products row by row.
@@ -40,15 +40,13 @@ _MOST_TABLE_BYTES = 1 << 25
 # A running float32 sum of more rows than this has too few digits.
 _MOST_SUMMED_ROWS_IN_FLOAT32 = 512
 _ROWS_AT_ONCE = 1024
-_SLAB_BYTES = 1 << 26
 
 
 def fit_groups(data: Data, codes: Array, count: int, method: Method) -> Estimate:
     """`codes`, on the host, give each row's group; every group has a row."""
     depth = len(Batched(data, data.ranks()).shape())
-    everyone = np.arange(count)
     if depth or not _is_summed(data, count, method):
-        return placed(_gathered(data, codes, everyone, method), count, depth)
+        return placed(_gathered(data, codes, np.arange(count), method), count, depth)
     quick = _summed(data, codes, count, method)
     again = np.asarray(quick.status) >= UNFINISHED
     if method.model.real != np.float64:
@@ -56,7 +54,7 @@ def fit_groups(data: Data, codes: Array, count: int, method: Method) -> Estimate
     if not again.any():
         return quick
     redone = _gathered(data, codes, np.flatnonzero(again), method)
-    return placed(itertools.chain([(everyone, quick)], redone), count)
+    return placed(itertools.chain([(None, quick)], redone), count)
 
 
 def _is_summed(data: Data, count: int, method: Method) -> bool:
@@ -134,7 +132,7 @@ def _from_sums(
 
     def fit(sums: tuple[Array, Array], anchor: tuple[Array, Array]) -> Estimate:
         gram = symmetric(sums[0])
-        solution = solution_of(gram, tally_of(gram, sums[1], model), *anchor, model)
+        solution = solution_of(gram, joint_tally(gram, sums[1], model), *anchor, model)
         return conclude(origins, counted_exactly(solution), method)
 
     return jax.vmap(fit)(*items)
@@ -160,7 +158,7 @@ def _gathered(
     for size_class in np.unique(classes):
         alike = chosen[classes == size_class]
         length = bucket(int(sizes[alike].max()))
-        for groups in in_slabs(alike, _SLAB_BYTES // (length * row_bytes)):
+        for groups in in_slabs(alike, SLAB_BYTES // (length * row_bytes)):
             offsets = np.arange(length)
             last = sizes[groups, None] - 1
             index = order[starts[groups, None] + np.minimum(offsets, last)]

@@ -18,7 +18,7 @@ from regrax.core.statistics import Estimate
 from regrax.core.status import UNFINISHED
 from regrax.many.factor import Factor, factor_solution, merged, small_factor
 from regrax.many.stacked import Method, conclude, fit_one
-from regrax.many.sums import counted_exactly, joint_columns, row_tallies, solution_of, tally_of
+from regrax.many.sums import counted_exactly, joint_columns, joint_tally, row_tallies, solution_of
 from regrax.many.windows import Windows
 
 # A window that one pass does not settle is fitted from its rows if it has at most this many,
@@ -167,7 +167,7 @@ def _tile_fits(
         return _window_sums(tile, base, data.rows, anchor, windows, model)
 
     def quickly(end: Array, sums: Sums) -> Estimate:
-        counts = tally_of(*sums, model)
+        counts = joint_tally(*sums, model)
         wanted = _is_wanted(end, counts.nobs, windows)
         gram, used = jax.tree.map(lambda x: jnp.where(wanted, x, 0), (sums.gram, counts))
         solution = solution_of(

@@ -4,26 +4,30 @@ By Frisch, Waugh and Lovell, a candidate's test is that of y's residual on the c
 residual, with the covariates' degrees of freedom taken away.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from regrax.core.arrays import Array, Constant, blank, divide, epsilon, root
-from regrax.core.chunking import Work, bytes_per_item
+from regrax.core.arrays import Array, Constant, blank, divide, epsilon, is_traced, root
+from regrax.core.chunking import Schedule, Work, bytes_per_item, fits_one_block, map_chunks
 from regrax.core.contrasts import Geometry
 from regrax.core.design import is_moderate, tolerated_amplification
 from regrax.core.elimination import eliminate
 from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows, products
 from regrax.core.solve import Solution, solve
-from regrax.core.staging import Kernel, revisit
+from regrax.core.staging import Kernel, revisit, when
 from regrax.core.statistics import Estimate, Summary, statistics, summarise
 from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
 from regrax.inference.scores import fitted_of
-from regrax.many.columns import map_columns
+from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.picking import refitted
 from regrax.many.stacked import Method, fit_one
+from regrax.many.sums import pair_products, symmetric, tally_of
+
+_MOST_PAIR_BYTES = 1 << 27
 
 
 class Findings(NamedTuple):
@@ -41,20 +45,27 @@ class Findings(NamedTuple):
     status: Array
 
 
-class Projection(NamedTuple):
-    # Weighted: an orthonormal basis of the covariates, and last the residual of y.
-    directions: Array
-    # The model of that residual on nothing.
-    null: Summary
-    anchor: Array
+class Null(NamedTuple):
+    """The model without any candidate."""
+
+    # Of y's residual on nothing.
+    summary: Summary
     nobs: Array
     mass: Array
+    # Which of the basis vectors are not zero.
+    spanned: Array
     # Whether working precision is enough for the residual and the basis.
     reliable: Array
 
 
-def project(rows: Rows, model: Model) -> Projection:
-    return _projection(rows, solve(rows, model, refine=True), model)
+class Projection(NamedTuple):
+    # An orthonormal basis of the covariates, and last the residual of y.
+    features: Features
+    null: Null
+
+
+def project(rows: Rows, model: Model, refine: bool = True) -> Projection:
+    return _projection(rows, solve(rows, model, refine=refine), model)  # type: ignore[no-any-return]
 
 
 @Kernel
@@ -69,7 +80,7 @@ def _projection(rows: Rows, solution: Solution, model: Model) -> Projection:
     square = rows.weigh(residual) @ residual
 
     summary = summarise(solution, model, None, None)
-    null = summary._replace(
+    of_residual = summary._replace(
         constant=jnp.zeros(1, model.real),
         ss_total=square,
         nobs=summary.nobs - jnp.sum(~summary.geometry.aliased),
@@ -77,76 +88,143 @@ def _projection(rows: Rows, solution: Solution, model: Model) -> Projection:
     limit = tolerated_amplification(square)
     ingredients = response.ss_uncentred + jnp.sum((response.coef * design.lengths) ** 2)
     reliable = (ingredients < limit**2 * square) & (design.condition(design.lengths, model) < limit)
-    counted = rows.counts(model.real) if rows.mass() is None else rows.mass()
-    directions = rows.weigh(jnp.concatenate([basis, residual[None]]))
-    mass = design.total_mass(model)
-    return Projection(directions, null, counted.argmax(), summary.nobs, mass, reliable)
+    null = Null(of_residual, summary.nobs, design.total_mass(model), swept.usable, reliable)
+    return Projection(Features.of(rows, jnp.concatenate([basis, residual[None]]), None), null)
+
+
+def scan_at_once(candidates: Array, rows: Rows, method: Method) -> Findings | None:
+    """A small scan in one compiled call, or None if it is large or meets any trouble."""
+    size = candidates.nbytes + len(rows.X) * bytes_per_item(rows)
+    plain = method.covariance is None and method.schedule == Schedule()
+    if not plain or is_traced((candidates, rows)) or not fits_one_block(None, size):
+        return None
+    tests: Findings = _at_once(_sheet(candidates), rows, method)
+    return None if has(np.asarray(tests.status), FATAL | UNFINISHED).any() else tests
+
+
+@Kernel
+def _at_once(sheet: Sheet, rows: Rows, method: Method) -> Findings:
+    return _quick_tests(sheet, project(rows, method.model, refine=False), method)
+
+
+def _sheet(candidates: Array) -> Sheet:
+    if isinstance(candidates, np.ndarray):
+        return Sheet.of(Rows(None, candidates.T))
+    return Sheet(Rows(None, candidates), Layout(0))
 
 
 def fit_scan(
     candidates: Array, rows: Rows, projection: Projection, method: Method, drop: bool
 ) -> Findings:
     """`candidates` are (n, m), in any real type. With `drop`, each leaves out its own NaNs."""
-    n, m = candidates.shape
-    if method.covariance is None:
-        work = Work(m, n * method.model.real.itemsize, method.schedule, efficient_step=32)
-    else:
-        work = Work(m, 2 * n * bytes_per_item(rows), method.schedule)
-    shared = rows, projection, method, Constant(drop)
-    return map_columns(_test_chunk, work, candidates.T, *shared)
+    (n, m), shared = candidates.shape, (rows, method, Constant(drop))
+    fit_bytes = 2 * n * bytes_per_item(rows)
 
-
-def _test_chunk(
-    candidates: Array,
-    rows: Rows,
-    projection: Projection,
-    method: Method,
-    drop: Constant,
-    *,
-    refine: bool,
-) -> Findings:
-    real = method.model.real
-
-    def directly(x: Array) -> Findings:
-        X = jnp.concatenate([rows.X.astype(real), x.astype(real)[:, None]], axis=1)
-        own = rows._replace(X=X).keeping(x == x if drop.value else None)
-        return _last_term(fit_one(Data(own), method, refine=refine))
+    def directly(chosen: Array) -> Findings:
+        work = Work(chosen.shape[1], fit_bytes, method.schedule)
+        return map_chunks(_direct_tests, work, chosen.T, *shared, refine=None)  # type: ignore[no-any-return]
 
     if method.covariance is not None:
-        return jax.vmap(directly, 1)(candidates)
-    shift = candidates[projection.anchor].astype(real) * method.model.intercept
-    # Fused with the subtraction below, the shift keeps XLA from vectorising it.
-    shift = lax.optimization_barrier(lax.stop_gradient(shift))
-    upright = jax.tree.map(lambda x: x[:, None], rows._replace(X=None))
-    shifted = upright.masked(candidates.astype(real) - shift)
-    cross, squares = projection.directions @ shifted, upright.weigh(shifted * shifted).sum(axis=0)
-    tests = jax.vmap(_from_products, (1, 0, 0, None))(cross, squares, shift, projection)
-    return revisit(tests.status >= UNFINISHED, directly, candidates.T, tests) if refine else tests
+        return directly(candidates)
+    sheet = _sheet(candidates)
+    tests = _quick_tests(sheet, projection, method)
+    q = len(projection.features.columns)
+    if drop and candidates.dtype.kind == "f" and 4 * n * q * q <= _MOST_PAIR_BYTES:
+        common = (tests.status >= UNFINISHED).sum() > m // 16
+        tests = when(common, lambda: _tests_with_gaps(sheet, projection, method), tests)
+    if not is_traced(tests):
+        return refitted(tests, lambda chosen: directly(candidates[:, chosen]), n * 8)
+
+    def accurately(position: Array) -> Findings:
+        return _direct_test(jnp.asarray(candidates)[:, position], *shared, refine=True)
+
+    return revisit(tests.status >= UNFINISHED, accurately, jnp.arange(m), tests)
 
 
-def _from_products(cross: Array, square: Array, shift: Array, projection: Projection) -> Findings:
-    null, limit = projection.null, tolerated_amplification(square)
+def _direct_tests(_: Array, candidates: Array, *shared: Any, refine: bool) -> Findings:
+    return jax.vmap(lambda x: _direct_test(x, *shared, refine=refine))(candidates)
+
+
+def _direct_test(x: Array, rows: Rows, method: Method, drop: Constant, *, refine: bool) -> Findings:
+    real = method.model.real
+    X = jnp.concatenate([rows.X.astype(real), x.astype(real)[:, None]], axis=1)
+    own = rows._replace(X=X).keeping(x == x if drop.value else None)
+    return _last_term(fit_one(Data(own), method, refine=refine))
+
+
+def _quick_tests(sheet: Sheet, projection: Projection, method: Method) -> Findings:
+    (features, null), model = projection, method.model
+    q = len(features.columns)
+    return map_columns(  # type: ignore[no-any-return]
+        _from_sums,
+        sheet,
+        None,
+        features,
+        null,
+        model,
+        model=model,
+        schedule=method.schedule,
+        finish_bytes=8 * (q + 16 if features.pairs is None else 4 * (q + 1) ** 2),
+    )
+
+
+def _tests_with_gaps(sheet: Sheet, projection: Projection, method: Method) -> Findings:
+    sheet = sheet._replace(layout=Layout(sheet.layout.row_axis, skips_nan=True))
+    return _quick_tests(sheet, projection._replace(features=_paired(projection.features)), method)
+
+
+@Kernel
+def _paired(features: Features) -> Features:
+    """The last of the pairs counts the rows."""
+    rows = features.columns.T
+    pairs = jnp.concatenate([pair_products(rows, rows), jnp.ones_like(rows[:, :1])], axis=1)
+    return Features.of(features.common, features.columns, pairs.T)
+
+
+def _on_own_rows(sums: ColumnSums, null: Null) -> tuple[Array, Null]:
+    """The candidate's products and the null model, once the basis is orthonormal on its rows."""
+    gram, cross = symmetric(sums.pairs[:-1]), sums.moments.cross
+    limit = tolerated_amplification(gram)
+    swept = eliminate(gram, jnp.append(jnp.zeros_like(cross[:-1]), jnp.inf))
+    ss_total = swept.pivots[-1]
+    # The products that follow lose digits with the square of what the basis is stretched by.
+    sound = (jnp.sum(swept.whitener**2, axis=0)[:-1] < 16) & (swept.usable[:-1] == null.spanned)
+    nobs = (sums.tally or tally_of(sums.pairs[-1])).nobs
+    exact = nobs.astype(gram.dtype) * epsilon(gram) < 1
+    summary = null.summary._replace(ss_total=ss_total, nobs=null.summary.nobs - null.nobs + nobs)
+    reliable = null.reliable & sound.all() & exact & (gram[-1, -1] < limit**0.5 * ss_total)
+    cross = cross @ swept.residualiser * swept.inverse_lengths.at[-1].set(1)
+    return cross, null._replace(summary=summary, nobs=nobs, reliable=reliable)
+
+
+def _from_sums(sums: ColumnSums, _: None, null: Null, model: Model) -> Findings:
+    cross, square = sums.moments.cross, sums.moments.square
+    if sums.pairs is not None:
+        cross, null = _on_own_rows(sums, null)
+    base, limit = null.summary, tolerated_amplification(square)
     own_square = square - jnp.sum(cross[:-1] ** 2)
     inverse_length = divide(1.0, root(own_square))
     effect = cross[-1] * inverse_length
     slope = effect * inverse_length
-    ss_residual = null.ss_total - effect * effect
-    settled = (
-        projection.reliable
-        & is_moderate(square)
+    ss_residual = base.ss_total - effect * effect
+    # Values whose squares only underflow would still leave products.
+    constant = (square == 0) & jnp.all(cross == 0)
+    resolved = (
+        is_moderate(square)
         & (square <= limit * own_square)
-        & (null.ss_total + slope * slope * square <= limit * ss_residual)
-        & ((limit * epsilon(square) * shift) ** 2 * projection.mass < own_square)
+        & (base.ss_total + slope * slope * square <= limit * ss_residual)
+        & ((limit * epsilon(square) * sums.shift * model.intercept) ** 2 * null.mass < own_square)
     )
-    summary = null._replace(
-        geometry=Geometry(null.constant, inverse_length[None, None], jnp.zeros(1, bool)),
-        coef=slope[None] / null.scale,
+    settled = null.reliable & (constant | resolved)
+    summary = base._replace(
+        geometry=Geometry(base.constant, inverse_length[None, None], constant[None]),
+        coef=slope[None] / base.scale,
         level=jnp.zeros_like(slope),
         effects=effect[None],
         ss_residual=ss_residual,
-        status=null.status | flag(~settled & ~has(null.status, FATAL), UNFINISHED),
+        status=base.status | flag(~settled & ~has(base.status, FATAL), UNFINISHED),
     )
-    return _last_term(statistics(summary))._replace(nobs=projection.nobs)
+    return _last_term(statistics(summary))._replace(nobs=null.nobs)
 
 
 def _last_term(fit: Estimate) -> Findings:

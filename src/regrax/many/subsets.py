@@ -1,7 +1,6 @@
 """Models on subsets of the columns, all from one factor of the data."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,16 +15,18 @@ from regrax.core.rows import Data, products, with_constant
 from regrax.core.solve import Solution
 from regrax.core.staging import revisit
 from regrax.core.statistics import Estimate, Summary, statistics
-from regrax.core.status import UNFINISHED, Status, flag
+from regrax.core.status import Status, flag
 from regrax.many.factor import Factor, factor_columns, orthogonal_solution
-from regrax.many.picking import in_slabs, placed
+from regrax.many.picking import refitted
 from regrax.many.stacked import Method, conclude
 from regrax.many.sums import solution_of
-from regrax.many.sweeping import bordered, swept
+from regrax.many.sweeping import Bordered, bordered, swept
 
 # Subsets are solved in classes of similar size once the arithmetic saved repays compiling each.
-_FEWEST_SORTED_OPERATIONS = 1 << 30
-_SLAB_BYTES = 1 << 26
+_FEWEST_SORTED_OPERATIONS = 1 << 27
+_WIDTH_QUANTILES = (0.5, 0.9, 1)
+_SORTED_AT_ONCE = 2048
+_FEWEST_AT_ONCE = 64
 
 
 class Source(NamedTuple):
@@ -49,20 +50,19 @@ def fit_subsets_briefly(masks: Array, source: Source, method: Method) -> Estimat
     Each model is solved on its own columns alone, so that its cost follows their number.
     """
     m, k = masks.shape
-    sizes = np.asarray(masks).sum(axis=1)
-    widths = np.full(m, max(sizes.max(), 1))
-    if m * int(sizes.max()) ** 3 >= _FEWEST_SORTED_OPERATIONS:
-        grain = -(-sizes.max() // 7)
-        widths = np.minimum(widths, -(-np.maximum(sizes, 3 * grain) // grain) * grain)
+    ranks = np.bincount(np.count_nonzero(masks, axis=1)).cumsum()
+    shares = _WIDTH_QUANTILES if m * len(ranks) ** 3 >= _FEWEST_SORTED_OPERATIONS else (1,)
+    widths = np.unique(np.maximum(np.searchsorted(ranks, np.multiply(shares, m)), 1))
+    step = _SORTED_AT_ONCE if len(widths) > 1 else _FEWEST_AT_ONCE
+    work = Work(m, 25 * k + 200, method.schedule, efficient_step=step)
+    shared = bordered(source.factor, source.data, method.model), Constant(tuple(widths.tolist()))
+    fits = map_chunks(_sweep_chunk, work, masks, *shared, source.factor, method.model, refine=False)
 
-    def parts() -> Iterator[tuple[Array, Estimate]]:
-        for width in map(int, np.unique(widths)):
-            for chosen in in_slabs(np.flatnonzero(widths == width), _SLAB_BYTES // (25 * k + 200)):
-                work = Work(len(chosen), 8 * (width + 2) ** 2 + 25 * k, method.schedule)
-                shared = source, method, Constant(width)
-                yield chosen, map_chunks(_sweep_chunk, work, masks[chosen], *shared, refine=None)
+    def accurately(chosen: Array) -> Estimate:
+        work = Work(len(chosen), 24 * (k + 2) ** 2, method.schedule)
+        return map_chunks(_brief_fits, work, masks[chosen], source, method, refine=False)  # type: ignore[no-any-return]
 
-    return placed(parts(), m)
+    return refitted(fits, accurately, 25 * k + 200)  # type: ignore[no-any-return]
 
 
 def _real_columns(mask: Array, model: Model) -> Array:
@@ -118,26 +118,35 @@ def _fit_chunk(_: Array, masks: Array, source: Source, method: Method, *, refine
     return jax.vmap(_concluded, (0, 0, None, None))(masks, solutions, source.data, method)
 
 
+def _brief(fit: Estimate) -> Estimate:
+    geometry = Geometry(None, None, fit.geometry.aliased)
+    return fit._replace(level=None, effects=None, constant=None, geometry=geometry)
+
+
 def _sweep_chunk(
-    _: Array, masks: Array, source: Source, method: Method, width: Constant, *, refine: bool
+    _: Array,
+    masks: Array,
+    shared: Bordered,
+    widths: Constant,
+    factor: Factor,
+    model: Model,
+    *,
+    refine: bool,
 ) -> Estimate:
-    factor, model = source.factor, method.model
+    def fit(summary: Summary, mask: Array) -> Estimate:
+        return _brief(_without_left_out(statistics(summary), mask, model))
 
-    def brief(fit: Estimate) -> Estimate:
-        geometry = Geometry(None, None, fit.geometry.aliased)
-        return fit._replace(level=None, effects=None, constant=None, geometry=geometry)
+    return jax.vmap(fit)(swept(masks, shared, factor, model, widths.value), masks)
 
-    def quickly(summary: Summary, mask: Array) -> Estimate:
-        return brief(_without_left_out(statistics(summary), mask, model))
 
-    def accurately(mask: Array) -> Estimate:
-        return brief(
-            _concluded(mask, _by_orthogonalising(mask, factor, model), source.data, method)
-        )
+def _brief_fits(
+    _: Array, masks: Array, source: Source, method: Method, *, refine: bool
+) -> Estimate:
+    def fit(mask: Array) -> Estimate:
+        solution = _by_orthogonalising(mask, source.factor, method.model)
+        return _brief(_concluded(mask, solution, source.data, method))
 
-    summaries = swept(masks, bordered(factor, source.data, model), factor, model, width.value)
-    fits = jax.vmap(quickly, (-1, 0))(summaries, masks)
-    return revisit(fits.status >= UNFINISHED, accurately, masks, fits) if refine else fits
+    return jax.vmap(fit)(masks)
 
 
 def included_terms(masks: Array, intercept: bool) -> Array:

@@ -43,12 +43,17 @@ def row_tallies(rows: Rows, model: Model) -> Array:
     return jnp.stack([part.astype(model.real) for part in counts], axis=1)
 
 
-def tally_of(gram: Array, tallies: Array, model: Model) -> Tally:
-    """From sums of `row_tallies`."""
+def tally_of(count: Array, tallies: Array = None) -> Tally:
+    """From sums of `row_tallies` or, where there are none, from the Gram matrix's `count`."""
     if tallies is None:
-        ones = 0 if model.intercept else -3
-        return Tally(gram[ones, ones].astype(int), jnp.zeros((), model.real), jnp.zeros((), int))
+        return Tally(count.astype(int), jnp.zeros_like(count), jnp.zeros((), int))
     return Tally(tallies[0].astype(int), tallies[1], tallies[2].astype(int))
+
+
+def joint_tally(gram: Array, tallies: Array, model: Model) -> Tally:
+    """For the Gram matrix of `joint_columns`."""
+    ones = 0 if model.intercept else -3
+    return tally_of(gram[ones, ones], tallies)
 
 
 def solution_of(gram: Array, counts: Tally, shift: Array, y_shift: Array, model: Model) -> Solution:

@@ -1,21 +1,28 @@
 """Very many subsets at once by the sweep operator, with the models along the last axis.
 
-A model keeps only the diagonal of its inverse, and is solved on its own columns alone.
+Unlike `core.elimination`, this keeps only the diagonal of a model's inverse, and works on the
+model's own columns alone. So neither time nor memory follows the number of columns left out.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, epsilon, root
+from regrax.core.arrays import Array, Constant, epsilon, root
+from regrax.core.chunking import Work, map_chunks
 from regrax.core.design import is_moderate, tolerated_amplification
 from regrax.core.moments import Model
-from regrax.core.rows import Data, products, with_constant
+from regrax.core.rows import Data, products
+from regrax.core.staging import Kernel
 from regrax.core.statistics import Summary
 from regrax.core.status import UNFINISHED, flag
 from regrax.many.factor import Factor, factor_columns
+
+_FEWEST_LANES = 16
 
 
 class Spreads(NamedTuple):
@@ -46,6 +53,7 @@ class Bordered(NamedTuple):
     floors: Array
 
 
+@Kernel
 def bordered(factor: Factor, origins: Data, model: Model) -> Bordered:
     first = factor.triangle[0]
     mass, means = first[0] ** 2, factor.shift + first[1:] / first[0]
@@ -62,72 +70,117 @@ def bordered(factor: Factor, origins: Data, model: Model) -> Bordered:
     return Bordered(matrix, floors)
 
 
-def swept(masks: Array, shared: Bordered, factor: Factor, model: Model, width: int) -> Summary:
-    """Summaries for (m, k) masks of at most `width` columns, with the models along the last axis.
+class _Swept(NamedTuple):
+    """Models along the first axis, each with its own columns packed into the first slots."""
 
-    Those that one elimination cannot settle are UNFINISHED.
+    slopes: Array
+    variances: Array
+    # The border's coefficient and its diagonal entry.
+    level: Array
+    corner: Array
+    ss_residual: Array
+    explained: Array
+    settled: Array
+
+
+def swept(
+    masks: Array, shared: Bordered, factor: Factor, model: Model, widths: tuple[int, ...]
+) -> Summary:
+    """Summaries for (m, k) masks. Those that one elimination cannot settle are UNFINISHED.
+
+    Models of similar size are swept together, in the narrowest of `widths` that holds them.
     """
-    (m, k), real, masks = masks.shape, model.real, masks.T
-    limit = tolerated_amplification(shared.matrix)
-    places = (np.tri(k, k=-1, dtype=np.float32) @ masks.astype(np.float32)).astype(np.int32)
-    sizes = places[-1] + masks[-1]
-    slots = jnp.arange(width, dtype=np.int32)[:, None]
-    used = slots < sizes
-    # A slot's column is the number of columns that fill no more than the slots before it.
-    index = jnp.sum((places + masks)[:, None] <= slots, axis=0, dtype=np.int32)
+    (m, k), real = masks.shape, model.real
+    counts = (masks.astype(np.float32) @ np.tri(k, dtype=np.float32).T).astype(np.int32)
+    order = back = jnp.arange(m, dtype=np.int32)
+    if len(widths) > 1:
+        order = jnp.argsort(counts[:, -1]).astype(np.int32)
+        back = back.at[order].set(back, mode="promise_in_bounds", unique_indices=True)
     # An empty slot takes a column of zeros, beyond the border.
-    index = jnp.concatenate(
-        [jnp.where(used, index, k + 2), jnp.full((2, m), np.array([[k], [k + 1]]), np.int32)]
-    )
-    table = jnp.pad(shared.matrix, (0, 1))
-    start = _at(table.ravel(), index[:, None] * (k + 3) + index)
-
-    def step(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], None]:
-        tableau, explained = state
-        row = lax.dynamic_index_in_dim(tableau, j, keepdims=False, allow_negative_indices=False)
-        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False, allow_negative_indices=False)
-        here = jnp.arange(width + 2)[:, None] == j
-        row = jnp.where(here, -1, row)
-        row, ratios = lax.optimization_barrier((row, row * jnp.where(j < sizes, 1 / pivot, 0)))
-        rest = jnp.where(here[:, None] | here, 0, tableau)
-        return (rest - row[:, None] * ratios, explained + row[width] * ratios[width]), None
-
-    (tableau, explained), _ = lax.scan(step, (start, jnp.zeros(m, real)), jnp.arange(width))
-    diagonal = -_at(tableau.reshape(-1, m), np.arange(width) * (width + 3))
-    slopes, ss_residual, ss_total = tableau[width, :width], tableau[width, width], table[k, k]
-    squares = _at(jnp.diagonal(table), index[:width])
-    floors = _at(jnp.pad(shared.floors, (0, 2)), index[:width])
-    sound = (diagonal > 0) & (diagonal * jnp.maximum(squares / limit, floors) < 1)
-    ingredients = ss_total + jnp.sum(slopes * slopes * squares, axis=0)
-    settled = jnp.all(sound | ~used, axis=0) & (ingredients <= limit * ss_residual)
-    settled &= ss_residual > shared.floors[-1]
+    slots = jnp.where(masks, counts - 1, widths[-1])
+    index = jnp.full((m, widths[-1] + 1), k + 2, np.int32).at[back[:, None], slots]
+    index = index.set(jnp.arange(k, dtype=np.int32), mode="promise_in_bounds")[:, :-1]
+    work = Work(m, real.itemsize * (widths[-1] + 2) ** 2, efficient_step=_FEWEST_LANES)
+    found = map_chunks(_sweep_alike, work, index, shared, Constant(widths), refine=False)
 
     def by_column(values: Array) -> Array:
-        cells = jnp.minimum(places, width - 1) * m + jnp.arange(m, dtype=np.int32)
-        return _at(values.ravel(), cells)
+        return _at(values.ravel(), back[:, None] * widths[-1] + jnp.maximum(counts - 1, 0))
 
-    coef, variances, aliased = by_column(slopes), by_column(diagonal), ~masks
+    coef, variances, aliased = by_column(found.slopes), by_column(found.variances), ~masks
+    found = jax.tree.map(lambda x: _at(x, back), found._replace(slopes=None, variances=None))
+    settled = found.settled
     if model.intercept:
-        coef = jnp.concatenate([tableau[-1, width][None], coef])
-        variances = jnp.concatenate([-tableau[-1, -1][None], variances])
-        aliased = with_constant(aliased, False)
+        coef = jnp.concatenate([found.level[:, None], coef], axis=1)
+        variances = jnp.concatenate([-found.corner[:, None], variances], axis=1)
+        aliased = jnp.pad(aliased, ((0, 0), (1, 0)))
     else:
-        settled &= limit * tableau[-1, -1] > table[k + 1, k + 1]
+        settled &= tolerated_amplification(coef) * found.corner > shared.matrix[-1, -1]
     zero = jnp.zeros(m, real)
     return Summary(
-        geometry=Spreads(root(variances), aliased, jnp.zeros((0, m), real)),  # type: ignore[arg-type]
+        geometry=Spreads(root(variances), aliased, jnp.zeros((m, 0), real)),  # type: ignore[arg-type]
         coef=coef,
         level=zero,
-        effects=jnp.stack([zero, root(explained)]),
-        constant=jnp.stack([zero + model.intercept, zero]),
+        effects=jnp.stack([zero, root(found.explained)], axis=1),
+        constant=jnp.stack([zero + model.intercept, zero], axis=1),
         scale=zero + 1,
-        ss_residual=ss_residual,
-        ss_total=zero + ss_total,
+        ss_residual=found.ss_residual,
+        ss_total=zero + shared.matrix[k, k],
         ss_rounding=zero,
         nobs=jnp.full(m, factor.tally.nobs),
         log_weights=zero + factor.tally.log_weights,
         status=factor.status | flag(~settled, UNFINISHED),
     )
+
+
+def _sweep_alike(
+    _: Array, index: Array, shared: Bordered, widths: Constant, *, refine: bool
+) -> _Swept:
+    """`index` has each model's columns, (m, slots)."""
+    k, index = len(shared.floors) - 1, index.T
+    used = index < k
+    longest = jnp.sum(used.any(axis=1), dtype=np.int32)
+    table = jnp.pad(shared.matrix, (0, 1))
+    branches = [functools.partial(_sweep, index, longest, table, x) for x in widths.value]
+    branch = jnp.sum(longest > np.array(widths.value[:-1], np.int32))
+    slopes, variances, border, explained = lax.switch(branch, branches)
+
+    limit, ss_residual = tolerated_amplification(table), border[0, 0]
+    squares = _at(jnp.diagonal(table), index)
+    floors = _at(jnp.maximum(jnp.diagonal(table) / limit, jnp.pad(shared.floors, (0, 2))), index)
+    sound = (variances > 0) & (variances * floors < 1)
+    ingredients = table[k, k] + jnp.sum(slopes * slopes * squares, axis=0)
+    settled = jnp.all(sound | ~used, axis=0) & (ingredients <= limit * ss_residual)
+    settled &= ss_residual > shared.floors[-1]
+    return _Swept(
+        slopes.T, variances.T, border[1, 0], border[1, 1], ss_residual, explained, settled
+    )
+
+
+def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Array, ...]:
+    """Slopes, variances, the 2 x 2 corner of y and the border, and the explained squares."""
+    (slots, m), k = index.shape, len(table) - 3
+    index = jnp.concatenate([index[:width], jnp.full((2, m), np.array([[k], [k + 1]]), np.int32)])
+
+    def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tableau, explained = state
+        row = _row(tableau, j)
+        inverse = jnp.where(_row(index, j) < k, 1 / _row(row, j), 0)
+        here = jnp.arange(width + 2)[:, None] == j
+        row = jnp.where(here, -1, row)
+        row, ratios = lax.optimization_barrier((row, row * inverse))
+        rest = jnp.where(here[:, None] | here, 0, tableau)
+        return rest - row[:, None] * ratios, explained + row[width] * ratios[width]
+
+    start = _at(table.ravel(), index[:, None] * len(table) + index), jnp.zeros(m, table.dtype)
+    tableau, explained = lax.fori_loop(np.int32(0), longest, step, start)
+    variances = -_at(tableau.reshape(-1, m), np.arange(width) * (width + 3))
+    padding = (0, slots - width), (0, 0)
+    slopes, variances = jnp.pad(tableau[width, :width], padding), jnp.pad(variances, padding)
+    return slopes, variances, tableau[width:, width:], explained
+
+
+def _row(array: Array, j: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, j, keepdims=False, allow_negative_indices=False)
 
 
 def _at(array: Array, index: Array) -> Array:
