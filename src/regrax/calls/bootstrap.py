@@ -12,6 +12,7 @@ from regrax.core.batching import Batched, over_models, share_schedule
 from regrax.core.feeding import require_memory
 from regrax.core.statistics import Estimate
 from regrax.inputs import checks, schemes
+from regrax.inputs.covariances import NeweyWest
 from regrax.inputs.keys import key_words
 from regrax.inputs.labels import Labels
 from regrax.inputs.problem import Problem, prepare, schedule_of
@@ -157,7 +158,7 @@ def jackknife(
     array([1.4, 0.8])
     """
     given = None if clusters is None else schemes.Pairs(clusters, n_clusters=n_clusters)
-    scheme = schemes.chosen_scheme(given, cov)
+    scheme = None if isinstance(cov, NeweyWest) else schemes.chosen_scheme(given, cov)
     if not isinstance(scheme, schemes.Pairs):
         raise ValueError("The jackknife ignores autocorrelation. Use bootstrap with rx.Blocks().")
     problem = prepare(

@@ -1,5 +1,6 @@
 """Small helpers for code that runs on NumPy arrays, JAX arrays and tracers alike."""
 
+import functools
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
@@ -28,15 +29,24 @@ class Constant:
     value: Any
 
 
+def leaves(tree: Tree) -> list[Array]:
+    """`jax.tree.leaves`, without its layers of Python, which add up in a small fit."""
+    return list(_flatten(tree)[0])
+
+
 def is_traced(tree: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(map(_is_tracer_type, map(type, leaves(tree))))
 
 
 def holds_jax(tree: Tree) -> bool:
-    return any(not isinstance(leaf, _HOST_TYPES) for leaf in jax.tree.leaves(tree))
+    return not all(map(_is_host_type, map(type, leaves(tree))))
 
 
-_HOST_TYPES = (np.ndarray, np.generic, int, float)
+_flatten = jax.tree_util.default_registry.flatten
+_is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
+_is_host_type = functools.cache(
+    lambda kind: issubclass(kind, np.ndarray | np.generic | int | float)
+)
 
 
 def namespace(*trees: Tree) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from regrax.core.arrays import Array, Constant, Tree, namespace
 from regrax.core.chunking import Schedule, Work, fits_one_block, map_chunks
+from regrax.core.feeding import progress_bar
 from regrax.core.staging import Kernel, attempt, rearrangement
 
 Shape = tuple[int, ...]
@@ -70,6 +72,7 @@ def over_models(
     shape = data.shape()
     size = data.model_bytes() if model_bytes is None else model_bytes
     small = compiled or fits_one_block((data.tree, shared), size)
+    small |= schedule.mesh is not None and math.prod(shape) > 1
 
     def alone(model: Tree) -> Tree:
         if small:
@@ -85,10 +88,11 @@ def over_models(
         job = Constant((function, structure))
         flat = map_chunks(_many_models, work, own, common, job, shared, refine=None)
         return unflatten_batch(flat, shape=shape)
-    results = [
-        alone(_assemble(structure, jax.tree.map(lambda x, i=i: x[i], own), common))
-        for i in range(count)
-    ]
+    results = []
+    with progress_bar(count, schedule.progress) as advance:
+        for i in range(count):
+            results.append(alone(_assemble(structure, jax.tree.map(itemgetter(i), own), common)))
+            advance(i + 1)
     return unflatten_batch(_stack(results), shape=shape)
 
 

@@ -24,10 +24,12 @@ from regrax.core.feeding import (
     Results,
     device_memory,
     in_order,
+    is_plain,
+    part_of,
     progress_bar,
-    restore_order,
 )
 from regrax.core.feeding import bytes_per_item as bytes_per_item
+from regrax.core.host import default_platform
 from regrax.core.staging import Kernel, attempt
 
 _MOST_WORKERS = 16
@@ -56,6 +58,7 @@ class Work(NamedTuple):
     schedule: Schedule = Schedule()
     # Items per step that repay a step's fixed cost, if memory allows.
     efficient_step: int = 1
+    steps_per_block: int | None = None
 
     def step(self, on_cpu: bool) -> int:
         if self.schedule.batch_size is not None:
@@ -67,7 +70,15 @@ class Work(NamedTuple):
         return max(1, _CPU_STEP_BYTES // item_bytes, affordable)
 
     def block(self, on_cpu: bool) -> int:
-        return self.step(on_cpu) * (_CPU_STEPS_PER_BLOCK if on_cpu else 1)
+        return self.step(on_cpu) * ((self.steps_per_block or _CPU_STEPS_PER_BLOCK) if on_cpu else 1)
+
+    def workers(self, on_cpu: bool) -> int:
+        """How many threads feed blocks."""
+        if not on_cpu:
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        affordable = _CPU_BYTES_IN_FLIGHT // max(1, self.step(on_cpu) * self.item_bytes)
+        return max(1, min(cores or 1, affordable, _MOST_WORKERS))
 
 
 @functools.cache
@@ -80,8 +91,7 @@ def runs_on_cpu(tree: Tree = None) -> bool:
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
             return next(iter(leaf.devices())).platform == "cpu"
-    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
-    return getattr(device, "platform", device) == "cpu"
+    return default_platform() == "cpu"
 
 
 def map_chunks(
@@ -106,22 +116,41 @@ def map_chunks(
         return whole(items, shared, refine=refine)
 
     # Every host must launch the calls of a mesh in one order.
-    workers = _workers(work, on_cpu) if mesh is None else 1
+    workers = work.workers(on_cpu) if mesh is None else 1
     blocks = _round_up(-(-work.count // (work.block(on_cpu) * devices)), workers)
     size = min(_round_up(-(-work.count // blocks), step * devices), work.count)
     feed = Feed(_map_block, items, shared, on_cpu, spread=mesh is not None)
     results = Results(work.count)
 
-    def run(start: int) -> Tree:
-        block = functools.partial(feed.run, np.uint32(start), start, size, size=size, **options)
+    def run(refine: bool | None, start: int) -> "_Block":
+        def block(*, refine: bool) -> _Block:
+            result = feed.run(np.uint32(start), start, size, size=size, refine=refine, **options)
+            return _Block(result, refine)
+
         return attempt(block) if refine is None else block(refine=refine)
 
     starts = _Cover(work.count, size).starts
+    # If all the first blocks need refining, the rest are refined at once.
+    trials = workers if refine is None and len(starts) >= 4 * workers else len(starts)
     with progress_bar(work.count, work.schedule.progress) as advance:
-        for start, result in zip(starts, in_order(run, starts, workers), strict=True):
-            results.store(start, result)
-            advance(start + size)
+        for wave in (starts[:trials], starts[trials:]):
+            done = in_order(functools.partial(run, refine), wave, min(workers, len(starts)))
+            all_refined = True
+            for start, (result, refined) in zip(wave, done, strict=True):
+                results.store(start, result)
+                advance(start + size)
+                all_refined &= refined
+            refine = all_refined or refine
     return results.joined()
+
+
+class _Block(NamedTuple):
+    result: Tree
+    refined: bool
+
+    @property
+    def status(self) -> Array:
+        return self.result.status
 
 
 def sum_chunks(
@@ -145,7 +174,7 @@ def sum_chunks(
     def run(index: int) -> Tree:
         return feed.run(np.int32(repeats[index]), starts[index], size, size=size, **options)
 
-    totals = in_order(run, range(len(starts)), _workers(work, on_cpu))
+    totals = in_order(run, range(len(starts)), work.workers(on_cpu))
     with np.errstate(all="ignore"):
         return _rounded(functools.reduce(_add, totals))
 
@@ -168,15 +197,17 @@ def _map_block(
             return function(positions, chunk, *shared, refine=refine)
 
         if size <= step:
-            return one_step(0, items, size)
+            return one_step(0, part_of(items, 0, size), size)
         steps = _Cover.evenly(size, step)
         _, stacked = steps.scan(
             lambda _, at, x: (None, one_step(at[0], x, steps.length)), None, items
         )
         return jax.tree.map(steps.join, stacked)
 
-    arguments = (size, jnp.asarray(first, np.uint32), restore_order(items), shared)
-    return run(*arguments) if mesh is None else _across_devices(mesh, run, *arguments)
+    first = jnp.asarray(first, np.uint32)
+    if mesh is None:
+        return run(size, first, items, shared)
+    return _across_devices(mesh, run, size, first, part_of(items, 0, size), shared)
 
 
 def _across_devices(
@@ -211,10 +242,9 @@ def _sum_block(
     step: int,
     halo: int,
 ) -> Tree:
-    items = restore_order(items)
     if size <= step:
         fresh = None if repeated is None else jnp.arange(size) >= repeated
-        return _widened(function(fresh, items, *shared))
+        return _widened(function(fresh, part_of(items, 0, size), *shared))
     steps = _Cover.evenly(size, step, halo)
 
     def term(at: tuple[Array, Array], chunk: Tree) -> Tree:
@@ -225,7 +255,7 @@ def _sum_block(
         return _widened(function(jnp.arange(steps.length) >= stale, chunk, *shared))
 
     start = jnp.zeros((), np.uint32)
-    shapes = jax.eval_shape(term, (start, start), jax.tree.map(lambda x: x[: steps.length], items))
+    shapes = jax.eval_shape(term, (start, start), part_of(items, 0, steps.length))
     zero = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
     return steps.scan(lambda total, *args: (_add(total, term(*args)), None), zero, items)[0]
 
@@ -257,15 +287,14 @@ class _Cover(NamedTuple):
     def scan(self, function: Callable[..., tuple[Tree, Tree]], carry: Tree, items: Tree) -> Tree:
         """`lax.scan` of `function(carry, (start, repeats), chunk)`."""
         places = (np.array(self.starts, np.uint32), np.array(self.repeats, np.uint32))
-        if not places[1].any():
+        if is_plain(items) and not places[1].any():
             # Unlike slices, these are cheap to differentiate in reverse.
             shape = (len(places[0]), self.length)
             chunks = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), items)
             return lax.scan(lambda carry, args: function(carry, *args), carry, (places, chunks))
 
         def sliced(carry: Tree, at: tuple[Array, Array]) -> tuple[Tree, Tree]:
-            chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at[0], self.length), items)
-            return function(carry, at, chunk)
+            return function(carry, at, part_of(items, at[0], self.length))
 
         return lax.scan(sliced, carry, places)
 
@@ -298,14 +327,6 @@ def _add(totals: Tree, terms: Tree) -> Tree:
 
 def _rounded(totals: Tree) -> Tree:
     return jax.tree.map(_Sum.rounded, totals, is_leaf=_is_sum)
-
-
-def _workers(work: Work, on_cpu: bool) -> int:
-    if not on_cpu:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    affordable = _CPU_BYTES_IN_FLIGHT // max(1, work.step(on_cpu) * work.item_bytes)
-    return max(1, min(cores or 1, affordable, _MOST_WORKERS))
 
 
 def fits_one_block(tree: Tree, size_in_bytes: int) -> bool:

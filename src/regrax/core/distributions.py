@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from regrax.core.arrays import Array, holds_jax, is_traced
+from regrax.core.packing import to_device
 from regrax.core.staging import precisely
 
 
@@ -41,16 +42,18 @@ class HostFunction:
         self._traced.defjvp(self._jvp, symbolic_zeros=True)
 
     def __call__(self, *args: Array, dtype: Any = None) -> Array:
-        if not holds_jax(args):
-            return self._function(*args)
         dtype = dtype or args[0].dtype
+        if not holds_jax(args):
+            if dtype == np.float64:
+                return self._function(*args)
+            return self._in_float64(*args).astype(dtype)[()]
         if is_traced(args):
             return self._traced(*(jnp.asarray(arg, dtype) for arg in args))
         like = next(arg for arg in args if isinstance(arg, jax.Array))
         value = self._in_float64(*args).astype(dtype)
-        device = like.sharding if like.committed and like.shape == value.shape else None
+        placed = like.committed and like.shape == value.shape
         with jax.core.eval_context(), jax.enable_x64(True):
-            return jax.device_put(value, device)
+            return jax.device_put(value, like.sharding) if placed else to_device(value)
 
     def _in_float64(self, *args: Array) -> Array:
         return np.asarray(self._function(*(np.asarray(arg, np.float64) for arg in args)))

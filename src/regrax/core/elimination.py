@@ -5,13 +5,13 @@ This stands in for LAPACK, whose batched calls can deadlock JAX 0.10 on the CPU.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from regrax.core.arrays import Array, divide, root
 
-_PANEL = 16
-_LARGEST_UNBLOCKED = 40
+_LARGEST_UNSPLIT = 36
 
 
 class Elimination(NamedTuple):
@@ -48,25 +48,62 @@ class Elimination(NamedTuple):
 
 def eliminate(gram: Array, floors: Array) -> Elimination:
     """Eliminate in order, passing over each column whose pivot is not above its floor."""
-    sweep = _sweep if len(gram) <= _LARGEST_UNBLOCKED else _sweep_panels
+    sweep = _sweep if len(gram) <= _LARGEST_UNSPLIT else _sweep_halves
     tableau = sweep(gram, floors) if len(gram) > 1 else gram
     return Elimination(tableau, jnp.diagonal(tableau) > floors)
 
 
-def _sweep(gram: Array, floors: Array) -> Array:
-    position = jnp.arange(len(gram))
+def _sweep_lanes(grams: Array, floors: Array) -> Array:
+    """Tableaus side by side along the last axis, so that each step is on whole vectors."""
+    position = jnp.arange(len(grams))[:, None]
 
     def step(tableau: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         j, floor = column
         row = _at(tableau, j, 0)
         pivot = _at(row, j, 0)
-        usable = pivot > floor
+        usable, later = pivot > floor, position > j
         ratios = row * jnp.where(usable, 1 / jnp.where(usable, pivot, 1), 0)
-        reduced = tableau - _at(tableau, j, 1)[:, None] * ratios
-        reduced = jnp.where((position == j)[:, None], ratios, reduced)
-        return jnp.where(position > j, reduced, tableau), None
+        factors = _at(tableau, j, 1)
+        if grams.shape[-1] > 1:
+            # XLA would work these out again for every entry of the tableau.
+            ratios, factors = lax.optimization_barrier((ratios, factors))
+        reduced = jnp.where((position == j)[:, None], ratios, tableau - factors[:, None] * ratios)
+        return jnp.where(later, reduced, tableau), None
 
-    return lax.scan(step, gram, (position[:-1], floors[:-1]))[0]
+    return lax.scan(step, grams, (position[:-1, 0], floors[:-1]))[0]
+
+
+@jax.custom_batching.custom_vmap
+def _sweep_batches(grams: Array, floors: Array) -> Array:
+    if 1 < grams.shape[-1] < len(grams) // 2:
+        singly = jax.vmap(_sweep_lanes, -2, -2)
+        return singly(grams[..., None], floors[..., None])[..., 0]
+    return _sweep_lanes(grams, floors)
+
+
+@_sweep_batches.def_vmap
+def _more_lanes(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    def joined(array: Array, is_batched: bool) -> Array:
+        array = jnp.moveaxis(array if is_batched else lax.broadcast(array, (size,)), 0, -2)
+        return array.reshape(*array.shape[:-2], -1)
+
+    tableaus = _sweep_batches(*map(joined, arrays, batched))
+    return jnp.moveaxis(tableaus.reshape(*tableaus.shape[:2], size, -1), 2, 0), True
+
+
+@jax.custom_jvp
+def _sweep(gram: Array, floors: Array) -> Array:
+    return _sweep_batches(gram[..., None], floors[:, None])[..., 0]
+
+
+@_sweep.defjvp
+def _sweep_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A custom batching rule has no reverse mode, so derivatives go around it."""
+
+    def plainly(gram: Array) -> Array:
+        return _sweep_lanes(gram[..., None], primals[1][:, None])[..., 0]
+
+    return jax.jvp(plainly, primals[:1], tangents[:1])
 
 
 def _at(array: Array, index: Array, axis: int) -> Array:
@@ -75,23 +112,15 @@ def _at(array: Array, index: Array, axis: int) -> Array:
     )
 
 
-def _sweep_panels(gram: Array, floors: Array) -> Array:
-    """The same tableau, with nearly all the work in matrix products."""
+@jax.jit
+def _sweep_halves(gram: Array, floors: Array) -> Array:
+    """The same tableau, with nearly all the work in matrix products. Equal halves share code."""
     size = len(gram)
-    padding = -size % _PANEL
-    position = jnp.arange(size + padding)
-
-    def step(tableau: Array, panel: tuple[Array, Array]) -> tuple[Array, None]:
-        start, panel_floors = panel
-        rows = lax.dynamic_slice_in_dim(tableau, start, _PANEL, 0)
-        corner = _sweep(lax.dynamic_slice_in_dim(rows, start, _PANEL, 1), panel_floors)
-        inner = Elimination(corner, jnp.diagonal(corner) > panel_floors)
-        columns = lax.dynamic_slice_in_dim(tableau, start, _PANEL, 1)
-        ratios = inner.whitener @ (inner.whitener.T @ rows)
-        reduced = lax.dynamic_update_slice_in_dim(tableau - columns @ ratios, ratios, start, 0)
-        tableau = jnp.where(position >= start, reduced, tableau)
-        finished = lax.dynamic_update_slice_in_dim(columns @ inner.residualiser, corner, start, 0)
-        return lax.dynamic_update_slice_in_dim(tableau, finished, start, 1), None
-
-    panels = (position[::_PANEL], jnp.pad(floors, (0, padding)).reshape(-1, _PANEL))
-    return lax.scan(step, jnp.pad(gram, (0, padding)), panels)[0][:size, :size]
+    half = -(-size // 2)
+    gram, floors = jnp.pad(gram, (0, size % 2)), jnp.pad(floors, (0, size % 2))
+    first = eliminate(gram[:half, :half], floors[:half])
+    lower = gram[half:, :half] @ first.residualiser
+    explained = lower * first.inverse_lengths
+    second = eliminate(gram[half:, half:] - explained @ explained.T, floors[half:])
+    upper = first.whitener @ explained.T @ second.residualiser
+    return jnp.block([[first.tableau, upper], [lower, second.tableau]])[:size, :size]

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, Tree, namespace
+from regrax.core.arrays import Array, Constant, Tree, namespace
+from regrax.core.packing import to_device
 from regrax.core.staging import Kernel
 
 _SECONDS_BEFORE_PROGRESS = 1
 _STAGING_BYTES = 1 << 24
 _ALIGNMENT = 64
+_EMBEDDED_BYTES = range(1 << 18, 1 << 31)
 
 
 class _Transposed(NamedTuple):
@@ -31,13 +33,54 @@ class _Transposed(NamedTuple):
 
     array: Array
 
+    def part(self, start: Array, length: int) -> Array:
+        return lax.dynamic_slice_in_dim(self.array, start, length, -1).T
 
-def restore_order(items: Tree) -> Tree:
-    return jax.tree.map(
-        lambda leaf: leaf.array.T if isinstance(leaf, _Transposed) else leaf,
-        items,
-        is_leaf=lambda node: isinstance(node, _Transposed),
-    )
+
+class _Embedded(NamedTuple):
+    """A chunk within the aligned stretch of memory around it, which XLA reads in place."""
+
+    stretch: Array
+    offset: Array
+    item_shape: Constant
+
+    def part(self, start: Array, length: int) -> Array:
+        shape = self.item_shape.value
+        first = self.offset + jnp.asarray(start, np.uint32) * np.uint32(math.prod(shape))
+        flat = lax.dynamic_slice_in_dim(self.stretch, first, length * math.prod(shape))
+        return flat.reshape(length, *shape)
+
+
+def _is_wrapped(node: Tree) -> bool:
+    return isinstance(node, _Transposed | _Embedded)
+
+
+def is_plain(items: Tree) -> bool:
+    """Whether the items of a block are ordinary arrays."""
+    return not any(map(_is_wrapped, jax.tree.leaves(items, is_leaf=_is_wrapped)))
+
+
+def part_of(items: Tree, start: Array, length: int) -> Tree:
+    """Some items of a block, however they were sent."""
+
+    def part(node: Tree) -> Array:
+        if _is_wrapped(node):
+            return node.part(start, length)
+        return node if len(node) == length else lax.dynamic_slice_in_dim(node, start, length)
+
+    return jax.tree.map(part, items, is_leaf=_is_wrapped)
+
+
+def _embedded(array: Array, start: int, length: int, stage: Callable[..., Array]) -> _Embedded:
+    flat, width = array.reshape(-1), array[0].size
+    spare = _ALIGNMENT // array.itemsize
+    first, size = start * width, length * width
+    offset = (flat.ctypes.data // array.itemsize + first) % spare
+    stretch = flat[max(first - offset, 0) : first - offset + size + spare]
+    if len(stretch) < size + spare:
+        # At either end of the array the stretch would reach outside it.
+        stretch, offset = stage(flat[first : first + size], spare), 0
+    return _Embedded(stretch, np.uint32(offset), Constant(array.shape[1:]))
 
 
 class Feed:
@@ -51,7 +94,8 @@ class Feed:
         self.kernel = kernel.on_device if on_device else kernel.to_host
         # On the CPU a JAX array is host memory, and NumPy slices it without a copy.
         self.items = jax.tree.map(np.asarray, items) if on_cpu else items
-        self.shared = shared if spread else jax.device_put(shared)
+        self.in_place = on_cpu and not spread
+        self.shared = shared if spread else to_device(shared)
 
     def run(self, first: Array, start: int, length: int, /, **options: Any) -> Tree:
         def cut(leaf: Array) -> Tree:
@@ -60,6 +104,8 @@ class Feed:
             chunk = leaf[start : start + length]
             if chunk.ndim > 1 and 0 < chunk.strides[0] < chunk.strides[-1]:
                 return _Transposed(stage(chunk.T))
+            if self.in_place and leaf.flags.c_contiguous and chunk.nbytes in _EMBEDDED_BYTES:
+                return _embedded(leaf, start, length, stage)
             return stage(chunk)
 
         # Memory can be used again only once the kernel has finished, as it has after a fetch.
@@ -71,7 +117,7 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def _staging(capacity: int) -> Iterator[Callable[[Array], Array]]:
+def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
     """Copies chunks to aligned memory that this thread keeps, which XLA then reads in place.
 
     JAX's own copy of an unaligned array takes two to four times as long.
@@ -80,14 +126,17 @@ def _staging(capacity: int) -> Iterator[Callable[[Array], Array]]:
     memory = np.empty(_STAGING_BYTES, np.uint8) if memory is None else memory
     used = -memory.ctypes.data % _ALIGNMENT
 
-    def stage(chunk: Array) -> Array:
+    def stage(chunk: Array, spare: int = 0) -> Array:
+        """A flat chunk may be given `spare` entries at its end, which hold anything."""
         nonlocal used
-        ready = chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0
-        if ready or used + chunk.nbytes > capacity:
-            return np.ascontiguousarray(chunk)
-        staged = np.ndarray(chunk.shape, chunk.dtype, memory, used)
-        used += chunk.nbytes + -chunk.nbytes % _ALIGNMENT
-        np.copyto(staged, chunk)
+        shape, size = (len(chunk) + spare, *chunk.shape[1:]), chunk.nbytes + spare * chunk.itemsize
+        if not spare and chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0:
+            return chunk
+        if used + size > capacity:
+            return np.pad(chunk, (0, spare)) if spare else np.ascontiguousarray(chunk)
+        staged = np.ndarray(shape, chunk.dtype, memory, used)
+        used += size + -size % _ALIGNMENT
+        np.copyto(staged[: len(chunk)], chunk)
         return staged
 
     yield stage
@@ -131,14 +180,14 @@ def _pool(workers: int, _process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, thread_name_prefix="regrax")
 
 
-def in_order(run: Callable[[int], Tree], blocks: Sequence[int], workers: int) -> Iterator[Tree]:
+def in_order(run: Callable[[Any], Tree], blocks: Iterable[Any], workers: int) -> Iterator[Tree]:
     """Results in order, with only a few blocks under way, so memory is flat and Ctrl-C quick."""
-    if workers == 1 or len(blocks) == 1:
+    if workers == 1:
         yield from map(run, blocks)
         return
     x64, device = jax.enable_x64.value, jax.default_device.value
 
-    def run_as_caller(block: int) -> Tree:
+    def run_as_caller(block: Any) -> Tree:
         with jax.enable_x64(x64), jax.default_device(device):
             return run(block)
 

@@ -97,9 +97,11 @@ def first_moments(rows: Rows, shift: Array, y_shift: Array, model: Model) -> Mom
 
 
 def _in_one_product(columns: Array, z: Array, mass: Array) -> tuple[Array, Array, Array]:
-    joint = jnp.concatenate([columns, z[None]])
+    q = len(columns)
+    # On the CPU a width just short of a multiple of 4 is slower than that multiple.
+    joint = jnp.concatenate([columns, z[None], jnp.zeros((int(q % 4 == 2), len(z)), z.dtype)])
     sums = products(joint if mass is None else joint * mass, joint)
-    return sums[:-1, :-1], sums[:-1, -1], sums[-1, -1]
+    return sums[:q, :q], sums[:q, q], sums[q, q]
 
 
 _joint_products = jax.custom_batching.custom_vmap(_in_one_product)

@@ -62,6 +62,8 @@ def first_response(
     limit = tolerated_amplification(coef)
     framed = design.plain & is_moderate(moments.square) & (square <= limit * ss_centred)
     resolved = _ingredients(design, coef, moments.square) <= limit * ss_residual
+    # Nothing is left to fit. Values that only underflow when squared still show in `cross`.
+    trivial = hopeless | (moments.square == 0) & jnp.all(moments.cross == 0)
     return Response(
         shift=shift,
         scale=jnp.asarray(scale, coef.dtype),
@@ -71,8 +73,8 @@ def first_response(
         ss_residual=ss_residual,
         ss_centred=ss_centred,
         ss_uncentred=moments.square,
-        framed=framed | hopeless,
-        settled=framed & _is_conditioned(design, model) & resolved | hopeless,
+        framed=framed | trivial,
+        settled=framed & _is_conditioned(design, model) & resolved | trivial,
         status=status,
     )
 

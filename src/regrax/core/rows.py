@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, Tree, namespace
+from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
 from regrax.core.chunking import Work, bytes_per_item, sum_chunks
 
 
@@ -76,7 +76,12 @@ class Rows(NamedTuple):
         importance = self.mass()
         importance = self.keep if importance is None else importance
         index = 0 if importance is None else importance.argmax()
-        return self.X[index].astype(real), None if self.y is None else self.y[index].astype(real)
+        X, y = (x if x is None else _indexable(x, index) for x in (self.X, self.y))
+        return X[index].astype(real), None if y is None else y[index].astype(real)
+
+
+def _indexable(values: Array, index: Array) -> Array:
+    return jnp.asarray(values) if is_traced(index) else values
 
 
 def finite(values: Array) -> Array:

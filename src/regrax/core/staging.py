@@ -2,25 +2,23 @@
 
 import functools
 import inspect
-import os
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from regrax.core import host
 from regrax.core.arrays import Array, Tree, holds_jax, is_traced
+from regrax.core.packing import Packed
 from regrax.core.status import UNFINISHED
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 _REVISITED_AT_ONCE = 4
-_LARGEST_PACKED = 1 << 16
-_SECONDS_OF_POLLING = 3e-4
 
 
 def precisely(function: F) -> F:
@@ -38,88 +36,6 @@ def precisely(function: F) -> F:
     return cast(F, traced)
 
 
-@jax.tree_util.register_static
-class _Layout:
-    """Where each leaf of a result lies in its packed buffers."""
-
-    def __init__(self, tree: Tree) -> None:
-        leaves = jax.tree.leaves(tree)
-        self.structure: Any = jax.tree.structure(tree)
-        self.is_brief = False
-        # A large leaf has a buffer to itself, which spares it a copy.
-        kinds = [(x.dtype, i if x.size > _LARGEST_PACKED else None) for i, x in enumerate(leaves)]
-        buffers = list(dict.fromkeys(kinds))
-        self.places: list[tuple[int, int | slice, tuple[int, ...] | None]] = []
-        ends = [0] * len(buffers)
-        for leaf, buffer in zip(leaves, map(buffers.index, kinds), strict=True):
-            start, ends[buffer] = ends[buffer], ends[buffer] + leaf.size
-            place = slice(start, ends[buffer]) if leaf.ndim else start
-            self.places.append((buffer, place, leaf.shape if leaf.ndim > 1 else None))
-
-
-class _Packed(NamedTuple):
-    """A result as one buffer per dtype: fetching a buffer costs as much as a small fit."""
-
-    buffers: list[Array]
-    layout: _Layout
-
-    @classmethod
-    def of(cls, tree: Tree) -> "_Packed":
-        tree = jax.tree.map(jnp.asarray, tree)
-        layout, leaves = _Layout(tree), jax.tree.leaves(tree)
-        groups: dict[int, list[Array]] = {}
-        for leaf, (buffer, *_) in zip(leaves, layout.places, strict=True):
-            groups.setdefault(buffer, []).append(leaf.ravel())
-        return cls([jnp.concatenate(group) for group in groups.values()], layout)
-
-    def fetch(self) -> Tree:
-        if self.layout.is_brief and hasattr(os, "sched_yield"):
-            deadline = time.perf_counter() + _SECONDS_OF_POLLING
-            while not self.buffers[0].is_ready() and time.perf_counter() < deadline:
-                os.sched_yield()
-        buffers = [np.asarray(buffer) for buffer in self.buffers]
-        return self.layout.structure.unflatten(
-            [
-                buffers[buffer][place] if shape is None else buffers[buffer][place].reshape(shape)
-                for buffer, place, shape in self.layout.places
-            ]
-        )
-
-
-class Epilogue(NamedTuple):
-    """What a kernel for the host may return: the last part of a brief job, on tiny arrays.
-
-    XLA's CPU runtime spreads the operations of a program over its threads, unless all their
-    arrays are tiny. Waking a thread takes longer than such a job, so the epilogue is made a
-    program of its own, and the host polls for the result instead of sleeping.
-    """
-
-    compute: Callable[[], Tree]
-
-    def packed(self) -> _Packed:
-        compute = jax.jit(precisely(lambda: _Packed.of(self.compute())))
-        blank = jax.eval_shape(compute)
-        blank.layout.is_brief = True
-        zeros = [jnp.zeros(buffer.shape, buffer.dtype) for buffer in blank.buffers]
-        always = lax.optimization_barrier(jnp.ones((), bool))
-        return blank._replace(buffers=lax.cond(always, lambda: compute().buffers, lambda: zeros))
-
-
-@functools.cache
-def _host_options() -> dict[str, Any]:
-    """Settings for XLA's CPU compiler. They are not a stable interface, so ask if it has them."""
-    options = {
-        "xla_cpu_prefer_vector_width": 512,
-        # Its library is slower than compiled loops at sums over a few coefficients.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    }
-    try:
-        jax.jit(lambda: (), compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
-
-
 class Kernel:
     """A jit-compiled function: NumPy in gives NumPy out, and JAX in gives JAX out.
 
@@ -132,20 +48,50 @@ class Kernel:
         precise = precisely(function)
 
         @functools.wraps(function)
-        def packed(*args: Any, **kwargs: Any) -> _Packed:
-            result = precise(*args, **kwargs)
-            return result.packed() if isinstance(result, Epilogue) else _Packed.of(result)
+        def packed(*args: Any, **kwargs: Any) -> Packed:
+            return Packed.of(precise(*args, **kwargs))
+
+        @functools.cache
+        def for_host(place: Any) -> Any:
+            placement = {} if place is None else {"out_shardings": place}
+            options = host.compiler_options(library=True)
+            return jax.jit(packed, static_argnames=constants, compiler_options=options, **placement)
 
         self.on_device = jax.jit(precise, static_argnames=constants)
-        self._packed = functools.cache(
-            lambda: jax.jit(packed, static_argnames=constants, compiler_options=_host_options())
-        )
+        self._for_host = for_host
 
     def to_host(self, *args: Any, **kwargs: Any) -> Any:
-        return self._packed()(*args, **kwargs).fetch()
+        """NumPy out, wherever the arguments lie."""
+        return self._for_host(None)(*args, **kwargs).fetch()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.on_device if holds_jax(args) else self.to_host)(*args, **kwargs)
+        if holds_jax(args):
+            return self.on_device(*args, **kwargs)
+        return self._for_host(host.calling_thread())(*args, **kwargs).fetch()
+
+
+class BriefKernel:
+    """A `Kernel` for a few NumPy values on the CPU. Its function returns its last part, undone."""
+
+    def __init__(self, function: Callable[..., Callable[[], Tree]]) -> None:
+        @functools.wraps(function)
+        def packed(*args: Any) -> Packed:
+            epilogue = function(*args)
+            return host.as_one_function(lambda: Packed.of(epilogue()).joined())
+
+        @functools.cache
+        def compiled(place: Any) -> Any:
+            options = host.compiler_options(library=False)
+            return jax.jit(precisely(packed), compiler_options=options, out_shardings=place)
+
+        self._compiled = compiled
+
+    @staticmethod
+    def is_available() -> bool:
+        return host.calling_thread() is not None and bool(host.compiler_options(library=False))
+
+    def __call__(self, *args: Any) -> Packed:
+        return cast(Packed, self._compiled(host.calling_thread())(*args))
 
 
 def rearrangement(function: F) -> F:

@@ -176,6 +176,9 @@ def statistics(summary: Summary, robust: Robust | None = None) -> Estimate:
         | flag(constant_y & ~no_error, Status.CONSTANT_Y)
         | flag(perfect & ~constant_y & ~no_error, Status.PERFECT_FIT)
     )
+    # In opposite extreme units a coefficient and its error leave the range of the floats.
+    out_of_range = ((se == 0) | jnp.isinf(se)) & ~no_test & ~aliased
+    status |= flag(jnp.any(out_of_range), Status.INACCURATE)
     if robust is not None:
         untested = jnp.outer(summary.constant, summary.constant) + jnp.diag(aliased.astype(real))
         tested = jnp.eye(len(aliased), dtype=real) - untested
@@ -200,7 +203,9 @@ def statistics(summary: Summary, robust: Robust | None = None) -> Estimate:
     return Estimate(
         coef=blank(empty | aliased, summary.coef),
         se=blank(no_error | aliased, se),
-        t=blank(no_test | aliased | jnp.isnan(se), divide(summary.coef, _or_zero(se))),
+        t=blank(
+            no_test | aliased | jnp.isnan(se) | out_of_range, divide(summary.coef, _or_zero(se))
+        ),
         nobs=nobs,
         n_predictors=jnp.asarray(len(geometry.shift), nobs.dtype),
         rank=rank,

@@ -39,8 +39,8 @@ EXPLANATIONS = {
     Status.CONSTANT_Y: "y is constant, so R-squared and the tests are undefined",
     Status.PERFECT_FIT: "the fit is perfect to rounding, so the tests are undefined",
     Status.INACCURATE: (
-        "the columns are too close to collinear for this precision, so few digits are right; "
-        "centre them or use float64"
+        "the columns are too close to collinear, or the units too extreme, for this precision, "
+        "so few digits are right; centre or rescale them, or use float64"
     ),
     Status.BAD_WEIGHTS: "a weight, frequency or label is invalid, so every statistic is NaN",
     Status.UNDEFINED_SE: (

@@ -227,11 +227,11 @@ def resolve_clusters(problem: Problem, bound: int | None) -> tuple[Array, int, i
     rows, covariance = problem.data.rows, problem.method.covariance
     own = problem.extras.get("the scheme's clusters")
     if not isinstance(covariance, Clustered):
-        coding = cluster_coding("clusters", own, bound, rows.keep)
+        coding = cluster_coding("clusters", own, bound, rows)
         return coding.codes, coding.count, coding.count
     codes, size = rows.labels[0], covariance.sizes[0]
     if own is not None and not is_traced((own, codes)):
-        others = cluster_coding("clusters", own, bound, rows.keep).codes
+        others = cluster_coding("clusters", own, bound, rows).codes
         if not (_determines(codes, others, rows.keep) and _determines(others, codes, rows.keep)):
             raise ValueError("The scheme's clusters and those of cov must be the same.")
     return codes, size, (bound or size) if is_traced(codes) else int(codes.max()) + 1

@@ -1,23 +1,29 @@
 """Fits of models stacked along leading axes, sharing a factorisation wherever they share X."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, holds_jax, namespace, static
+from regrax.core.arrays import Array, Tree, holds_jax, leaves, namespace, static
 from regrax.core.batching import Batched, Shape, over_models, share_schedule
 from regrax.core.chunking import Schedule, Work, bucket, bytes_per_item, fits_one_block, map_chunks
 from regrax.core.contrasts import Robust
 from regrax.core.design import Design
+from regrax.core.host import as_one_function, lies_on_host
 from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.core.solve import Solution, quick_pass, solve
-from regrax.core.staging import Epilogue, Kernel, attempt, rearrangement
+from regrax.core.staging import BriefKernel, Kernel, rearrangement
 from regrax.core.statistics import Estimate, Summary, geometry_of, statistics, summarise
+from regrax.core.status import UNFINISHED
 from regrax.inference.scores import Covariance, Fitted, fitted_of
+
+_MOST_BRIEF_ENTRIES = 1 << 14
 
 
 @static
@@ -37,65 +43,77 @@ def fit_one(
 
 
 def conclude(data: Data, solution: Solution, method: Method) -> Estimate:
+    return statistics(*_second_pass(data.rows, *_first_pass(data, solution, method), method))
+
+
+def _first_pass(data: Data, solution: Solution, method: Method) -> tuple[Summary, Fitted | None]:
     summary = summarise(solution, method.model, data.x_origin, data.y_origin)
-    if method.covariance is None:
-        return statistics(summary)
-    fitted = fitted_of(solution, method.model)
-    robust, status = _second_pass(data.rows, _FirstPass(summary, fitted), method.covariance)
-    return statistics(summary._replace(status=status), robust)
+    return summary, None if method.covariance is None else fitted_of(solution, method.model)
 
 
-class _FirstPass(NamedTuple):
-    summary: Summary
-    fitted: Fitted
-
-    @property
-    def status(self) -> Array:
-        return self.summary.status
-
-
-@Kernel
-def _first_pass(data: Data, model: Model, *, refine: bool) -> _FirstPass:
-    solution = solve(data.rows, model, refine=refine)
-    summary = summarise(solution, model, data.x_origin, data.y_origin)
-    return _FirstPass(summary, fitted_of(solution, model))
+def _second_pass(
+    rows: Rows, summary: Summary, fitted: Fitted | None, method: Method
+) -> tuple[Summary, Robust | None]:
+    if method.covariance is None or fitted is None:
+        return summary, None
+    robust, status = method.covariance.robust(rows, fitted, summary)
+    robust = robust._replace(floor=robust.floor + fitted.error**2)
+    return summary._replace(status=summary.status | status), robust
 
 
-def _second_pass(rows: Rows, first: _FirstPass, covariance: Covariance) -> tuple[Robust, Array]:
-    robust, status = covariance.robust(rows, first.fitted, first.summary)
-    return robust._replace(floor=robust.floor + first.fitted.error**2), first.status | status
-
-
-_compiled_second_pass = Kernel(_second_pass)
-
-
-@Kernel
-def _fit_briefly(data: Data, method: Method, *, refine: bool) -> Estimate | Epilogue:
-    if refine:
-        return fit_one(data, method, refine=True)
+@BriefKernel
+def _fit_briefly(data: Data, method: Method) -> Callable[[], Estimate]:
     solution = quick_pass(data.rows, method.model)
-    return Epilogue(lambda: conclude(data, solution(), method))
+    if method.covariance is None:
+        return lambda: conclude(data, solution(), method)
+    first = as_one_function(lambda: _first_pass(data, solution(), method))
+    return functools.partial(statistics, *_second_pass(data.rows, *first, method))
+
+
+_compiled_fit = Kernel(fit_one)
+_compiled_solve = Kernel(solve)
+_compiled_conclusion = Kernel(conclude)
 
 
 def _fit_small(data: Data, method: Method) -> Estimate:
-    """Robust fits take three calls, so that another covariance compiles only the middle one."""
-    rows = padded(data.rows)
+    """One model of NumPy data, padded so that data of other lengths share its compiled code."""
+    data = Data(padded(data.rows), data.x_origin, data.y_origin)
+    if _is_brief(data):
+        fit = _fit_briefly(data, method).fetch()
+    else:
+        fit = _compiled_fit(data, method, refine=False)
+    if fit.status < UNFINISHED:
+        return fit
     if method.covariance is None:
-        return attempt(_fit_briefly.to_host, data._replace(rows=rows), method)
-    unlabelled = data._replace(rows=rows._replace(labels=None))
-    first = attempt(_first_pass.on_device, unlabelled, method.model)
-    robust, status = _compiled_second_pass.on_device(rows, first, method.covariance)
-    return statistics.to_host(first.summary._replace(status=status), robust)
+        return _compiled_fit(data, method, refine=True)
+    # Apart, so that all covariances share the refinement, which is slow to compile.
+    solution = _compiled_solve(data.rows._replace(labels=None), method.model, refine=True)
+    return _compiled_conclusion(data, solution, method)
+
+
+def _is_brief(data: Data) -> bool:
+    return data.rows.X.size <= _MOST_BRIEF_ENTRIES and BriefKernel.is_available()
+
+
+def _fit_single(data: Data, method: Method) -> Estimate:
+    if not holds_jax(data):
+        if fits_one_block(None, sum(leaf.nbytes for leaf in leaves(data))):
+            return _fit_small(data, method)
+    elif lies_on_host(data) and _is_brief(data):
+        on_host = data._replace(rows=padded(data.rows, method.model.real))
+        fit = _fit_briefly(jax.tree.map(np.asarray, on_host), method).to_device()
+        if np.asarray(fit.status) < UNFINISHED:
+            return fit
+        return _compiled_fit(data, method, refine=True)
+    return over_models(fit_one, Batched(data, data.ranks()), method)
 
 
 def fit_stacked(data: Data, method: Method) -> Estimate:
+    X, *vectors = leaves(data.rows)
+    if X.ndim == 2 and all(vector.ndim == 1 for vector in vectors):
+        return _fit_single(data, method)
     batch = Batched(data, data.ranks())
     shape = batch.shape()
-    if not shape:
-        if not holds_jax(data) and fits_one_block(None, batch.model_bytes()):
-            return _fit_small(data, method)
-        return over_models(fit_one, batch, method)
-
     designs = data._replace(rows=data.rows._replace(y=None), y_origin=None)
     design_shape = Batched(designs, designs.ranks()).shape()
     design_shape = (1,) * (len(shape) - len(design_shape)) + design_shape
@@ -112,12 +130,12 @@ def fit_stacked(data: Data, method: Method) -> Estimate:
     return _scatter_responses(grouped, shape=shape, axes=own)
 
 
-def padded(rows: Rows) -> Rows:
+def padded(rows: Rows, real: Any = float) -> Rows:
     """Host rows padded to a length that other data sets share, so that they share code too."""
     n = len(rows.X)
     length = bucket(n)
 
-    def pad(leaf: Array, dtype: type = float) -> Array:
+    def pad(leaf: Array, dtype: Any = real) -> Array:
         if leaf is None:
             return None
         longer: Array = np.zeros((length, *leaf.shape[1:]), dtype)
@@ -129,9 +147,14 @@ def padded(rows: Rows) -> Rows:
         y=pad(rows.y),
         weights=pad(rows.weights),
         frequencies=pad(rows.frequencies),
-        keep=np.arange(length) < n if rows.keep is None else pad(rows.keep, bool),
+        keep=_first(n, length) if rows.keep is None else pad(rows.keep, bool),
         labels=rows.labels and tuple(pad(codes, np.int32) for codes in rows.labels),
     )
+
+
+@functools.lru_cache(16)
+def _first(count: int, length: int) -> Array:
+    return np.arange(length) < count
 
 
 def _fit_responses(

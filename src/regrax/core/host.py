@@ -1,0 +1,72 @@
+"""What XLA's CPU back end needs to run brief jobs briefly.
+
+Handing a program to XLA's thread and back, or its operations to several threads, takes longer
+than a small fit. None of these settings is a stable interface, so each is tried before it is used.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from regrax.core.arrays import Tree, is_traced, leaves
+
+T = TypeVar("T")
+
+_default_backend = functools.cache(jax.default_backend)
+
+
+def default_platform() -> str:
+    device = jax.default_device.value or _default_backend()
+    return str(getattr(device, "platform", device))
+
+
+def lies_on_host(tree: Tree) -> bool:
+    """Whether all arrays are concrete, in the host's memory, and tied to no device."""
+    arrays = [leaf for leaf in leaves(tree) if not isinstance(leaf, np.ndarray)]
+    return not is_traced(arrays) and all(
+        not x.committed and x.device.platform == "cpu" for x in arrays if isinstance(x, jax.Array)
+    )
+
+
+@functools.cache
+def compiler_options(library: bool) -> dict[str, Any]:
+    """XLA's `library` is quick at matrix products, but slower than loops at short sums."""
+    uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" if library else ""
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": uses}
+    try:
+        jax.jit(lambda: (), compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
+def calling_thread() -> Any:
+    """A sharding under which a program runs on the thread that calls it, or None."""
+    if default_platform() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+        return None
+    return _synchronous_cpu()
+
+
+@functools.cache
+def _synchronous_cpu() -> Any:
+    """A CPU client of our own, because JAX's switch for this is global."""
+    try:
+        client = importlib.import_module("jaxlib.xla_client").make_cpu_client(asynchronous=False)
+    except (ImportError, AttributeError, TypeError):
+        return None
+    with jax.core.eval_context():
+        return jax.device_put(0, client.local_devices()[0]).sharding
+
+
+def as_one_function(compute: Callable[[], T]) -> T:
+    """`compute()`, compiled into one machine function, in a kernel that uses no `library`."""
+    # The barrier keeps JAX from passing an input straight through, which would mark its source.
+    result = jax.jit(lambda: lax.optimization_barrier(compute()))()
+    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
+    return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), result)  # type: ignore[no-untyped-call]
