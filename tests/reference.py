@@ -42,6 +42,12 @@ def _ss_residual(A, b):
     return np.sum((b - A @ (_pinv(A) @ b)) ** 2)
 
 
+def _wald_form(distance, variance):
+    """NaN unless the variance is positive definite, which a two-way one need not be."""
+    definite = np.isfinite(variance).all() and np.linalg.eigvalsh(variance)[0] > 0
+    return distance @ np.linalg.solve(variance, distance) if definite else np.nan
+
+
 def _observations(X, y, intercept, weights, frequencies):
     """Rows with NaN or no weight are removed. `rows` holds each observation's position."""
     X, y = np.asarray(X, float), np.asarray(y, float)
@@ -53,10 +59,15 @@ def _observations(X, y, intercept, weights, frequencies):
     return design[rows], y[rows], w[rows], rows
 
 
-def fit(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical"):
-    """Every statistic of a `Fit`, under its name. `cov` is as in `rx.ols`; NaN rows are dropped."""
+def fit(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical", shares=None):
+    """Every statistic of a `Fit`, under its name. `cov` is as in `rx.ols`; NaN rows are dropped.
+
+    Each copy of a row counts as `shares` observations, as in a Bayesian resample.
+    """
     design, y, w, rows = _observations(X, y, intercept, weights, frequencies)
     n, p = design.shape
+    shares = 1 if shares is None else shares[rows]
+    w = w * shares
     root_w = np.sqrt(w)
     whole = design * root_w[:, None]
     aliased = np.diff([_rank(whole[:, :j]) for j in range(p + 1)]) == 0
@@ -73,22 +84,24 @@ def fit(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical"
     ss_regression = ss_total - ss_residual
     ms_regression = ss_regression / df_model if df_model else np.nan
     ms_residual = ss_residual / df_resid
-    V, df_t, df_f = _covariance(cov, A, b, e, rows)
+    V, df_t, df_f = _covariance(cov, A, b, e, rows, shares)
 
     f = ms_regression / ms_residual
     if df_model and cov != "classical":
         # The null hypothesis: beta is a multiple of the coefficients that give a constant.
         R = np.linalg.svd((pseudo @ root_w)[None])[2][1:] if centred else np.eye(rank)
-        f = (R @ beta) @ np.linalg.solve(R @ V @ R.T, R @ beta) / df_model
+        f = _wald_form(R @ beta, R @ V @ R.T) / df_model
 
-    coef, full = np.full(p, np.nan), np.full((p, p), np.nan)
-    coef[~aliased], full[np.ix_(~aliased, ~aliased)] = beta, V
+    coef, solved_cov = np.full(p, np.nan), np.zeros((p, p))
+    coef[~aliased], solved_cov[np.ix_(~aliased, ~aliased)] = beta, V
+    unknown = aliased | (np.diag(solved_cov) < 0)
+    full = np.where(unknown[:, None] | unknown, np.nan, solved_cov)
     if np.ndim(df_t):
         df_t = np.insert(df_t, np.flatnonzero(aliased) - np.arange(aliased.sum()), df_f)
-    with np.errstate(invalid="ignore"):
-        se = np.sqrt(np.diag(full))
+    se = np.sqrt(np.diag(full))
     r2 = ss_regression / ss_total
-    loglik = stats.norm.logpdf(e / root_w, scale=np.sqrt(ss_residual / n / w)).sum()
+    spreads = np.sqrt(ss_residual / n / w * shares)
+    loglik = np.sum(shares * stats.norm.logpdf(e / root_w, scale=spreads))
 
     def t_critical(alpha=0.05):
         return stats.t.isf(alpha / 2, df_t)
@@ -100,6 +113,7 @@ def fit(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical"
         p=2 * stats.t.sf(abs(coef / se), df_t),
         aliased=aliased,
         cov=full,
+        solved_cov=solved_cov,
         nobs=n,
         n_predictors=p - intercept,
         rank=rank,
@@ -131,7 +145,7 @@ def fit(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical"
     )
 
 
-def _covariance(cov, A, b, e, rows):
+def _covariance(cov, A, b, e, rows, shares):
     """The covariance, and the degrees of freedom of the t tests and of F's denominator."""
     (n, rank), pseudo = A.shape, _pinv(A)
     df = n - rank
@@ -143,9 +157,9 @@ def _covariance(cov, A, b, e, rows):
         return pseudo @ (np.outer(e, e) * bartlett) @ pseudo.T, df, df
     if cov == "classical":
         return pseudo @ pseudo.T * (e @ e) / df, df, df
-    slack = 1 - np.sum(A * pseudo.T, axis=1)
+    slack = 1 - np.sum(A * pseudo.T, axis=1) / shares
     divisor = {"HC0": 1, "HC1": df / n, "HC2": slack, "HC3": slack**2}[cov]
-    return (pseudo * e**2 / divisor) @ pseudo.T, df, df
+    return (pseudo * e**2 / shares / divisor) @ pseudo.T, df, df
 
 
 def _clustered(cov, A, b, e, rows):
@@ -183,7 +197,7 @@ def _clustered(cov, A, b, e, rows):
 
 def wald(model, R, values=0):
     distance = R @ model.coef - values
-    f = distance @ np.linalg.solve(R @ model.cov @ R.T, distance) / len(R)
+    f = _wald_form(distance, R @ model.cov @ R.T) / len(R)
     return SimpleNamespace(statistic=f, df=len(R), p=stats.f.sf(f, len(R), model.df_f))
 
 
@@ -201,7 +215,8 @@ def anova(model, *, sequential, first=1):
 def prediction(model, points, weights=1.0, level=0.95):
     """`points` include the column of ones, if the model has one."""
     mean, variance = points @ model.coef, np.diag(points @ model.cov @ points.T)
-    sides = model.t_critical(1 - level) * np.array([-1, 1])
+    variance = np.where(variance < 0, np.nan, variance)
+    sides = np.max(model.t_critical(1 - level)) * np.array([-1, 1])
     return SimpleNamespace(
         mean=mean,
         se=np.sqrt(variance),
@@ -210,11 +225,14 @@ def prediction(model, points, weights=1.0, level=0.95):
     )
 
 
+def leverage(model):
+    return np.diag(model.A @ _pinv(model.A))
+
+
 def influence(model):
     """One entry for each observation, of which `model.rows` gives the row."""
     A, b, e, n = model.A, model.b, model.e, model.nobs
-    pseudo = _pinv(A)
-    leverage = np.diag(A @ pseudo)
+    pseudo, h = _pinv(A), leverage(model)
     without = [(np.delete(A, i, 0), np.delete(b, i)) for i in range(n)]
     moves = np.array([pseudo @ b - _pinv(Ai) @ bi for Ai, bi in without])
     sigmas = np.sqrt([_ss_residual(Ai, bi) / (model.df_resid - 1) for Ai, bi in without])
@@ -224,27 +242,48 @@ def influence(model):
     return SimpleNamespace(
         fitted=(b - e) / np.sqrt(model.w),
         residuals=e / np.sqrt(model.w),
-        leverage=leverage,
-        standardized=e / (model.sigma * np.sqrt(1 - leverage)),
-        studentized=e / (sigmas * np.sqrt(1 - leverage)),
+        leverage=h,
+        standardized=e / (model.sigma * np.sqrt(1 - h)),
+        studentized=e / (sigmas * np.sqrt(1 - h)),
         cooks_d=np.sum((moves @ A.T) ** 2, axis=1) / (model.rank * model.ms_residual),
-        dffits=own_move / (sigmas * np.sqrt(leverage)),
+        dffits=own_move / (sigmas * np.sqrt(h)),
         dfbetas=dfbetas,
         press=np.sum((e + own_move) ** 2),
     )
 
 
 def collinearity(model):
-    """For a model with an intercept and no aliased column."""
-    X, w = model.design[:, 1:], model.w
-    others = [fit(np.delete(X, j, 1), X[:, j], weights=w) for j in range(X.shape[1])]
-    spreads = np.sqrt([other.ss_total for other in others])
+    """For a model whose only constant, if any, is its intercept."""
+    first = len(model.coef) - model.n_predictors
+    columns = np.flatnonzero(~model.aliased)[first:]
+    X, options = model.design[:, columns], {"weights": model.w, "intercept": bool(first)}
+    others = [fit(np.delete(X, j, 1), X[:, j], **options) for j in range(len(columns))]
+    vif, spreads = np.full((2, len(model.coef)), np.nan)
+    vif[columns] = [other.ss_total / other.ss_residual for other in others]
+    spreads[columns] = np.sqrt([other.ss_total for other in others])
+    penalty = np.inf if model.aliased.any() else 1
     return SimpleNamespace(
-        vif=np.r_[np.nan, [other.ss_total / other.ss_residual for other in others]],
-        standardized_coef=model.coef * np.r_[np.nan, spreads] / np.sqrt(model.ss_total),
-        condition=np.linalg.cond(model.A),
-        scaled_condition=np.linalg.cond(model.A / _unit(model.A)),
+        vif=vif,
+        standardized_coef=model.coef * spreads / np.sqrt(model.ss_total),
+        condition=penalty * np.linalg.cond(model.A),
+        scaled_condition=penalty * np.linalg.cond(model.A / _unit(model.A)),
     )
+
+
+def bca(estimate, samples, left_out, strata, shares):
+    """Efron's interval for each value, from its jackknife values within each stratum."""
+    pulls = np.zeros_like(left_out)
+    for members in strata == np.unique(strata)[:, None]:
+        pulls[members] = (left_out[members].mean(axis=0) - left_out[members]) * (
+            1 - 1 / members.sum()
+        )
+    acceleration = np.sum(pulls**3, axis=0) / 6 / np.sum(pulls**2, axis=0) ** 1.5
+    bias = stats.norm.ppf(np.mean(samples < estimate, axis=0))
+    z = bias + stats.norm.ppf(shares)[:, None]
+    with np.errstate(invalid="ignore"):
+        moved = stats.norm.cdf(bias + z / (1 - acceleration * z)).T
+    moved = np.where(np.isnan(moved), shares, moved)
+    return np.array([np.quantile(*pair) for pair in zip(samples.T, moved, strict=True)])
 
 
 def residual_tests(model, lags=1, power=3):

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import reference
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import flagged
 
 import regrax as rx
 from regrax import Status
+from regrax.inputs.precision import Precision
 
 x, y = np.arange(6.0), np.array([1.0, 3, 2, 5, 4, 7])
 d, z = np.array([0.0, 0, 0, 1, 1, 1]), np.array([1.0, 0, 0, 1, 1, 0])
@@ -129,24 +131,72 @@ def test_host_data_are_centred_before_they_are_narrowed():
     assert_allclose(fit.predict(1.7e9 + x), COEF[0] + COEF[1] * x, 1e-5)
 
 
-@pytest.mark.parametrize("x64", [False, True])
-def test_a_device_without_float64_gives_centred_float32_numpy_results(monkeypatch, x64):
-    expected = rx.ols(1.7e9 + x, y + 1e9, cov="HC1")
+@pytest.fixture
+def no_float64(monkeypatch):
     monkeypatch.setattr("regrax.inputs.precision.has_float64", lambda: False)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_device_without_float64_gives_centred_float32_numpy_results(no_float64, x64):
     with jax.enable_x64(x64):
-        fit = rx.ols(1.7e9 + x, y + 1e9, cov="HC1")
+        fit = rx.ols(1.7e9 + x, y + 1000, cov="HC1")
     assert (type(fit.coef), fit.coef.dtype) == (np.ndarray, np.float32)
-    assert_allclose([fit.coef, fit.se], [expected.coef, expected.se], 1e-5)
+    assert "Computed in float32" in fit.summary()
+    expected = reference.fit(x, y, cov="HC1")
+    assert_allclose([fit.coef[1], fit.se[1]], [expected.coef[1], expected.se[1]], 1e-5)
     assert_allclose(fit.p[1], expected.p[1], 1e-4)
 
 
+def test_an_outlier_does_not_move_the_origin(no_float64):
+    fit = rx.ols(np.r_[x / 7, 1e9], np.r_[y, 0], weights=np.arange(7) < 6)
+    assert fit.coef.dtype == np.float32
+    assert_allclose(fit.t, COEF / SE, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x_unit", "y_unit", "weight"),
+    [
+        *[(*units, 1) for units in itertools.product([1e-150, 1e150], [1e-150, 1, 1e150])],
+        *[(1, unit, 1) for unit in (1e-150, 1e-25, 1e25, 1e150)],
+        (1e14, 1e-14, 1),
+        *[(1, 1, weight) for weight in (1e-50, 1e50)],
+        (1, 1e14, 1e14),
+    ],
+)
+def test_what_float32_cannot_hold_is_fitted_on_the_cpu(no_float64, x_unit, y_unit, weight):
+    fit = rx.ols(x * x_unit, y * y_unit, weights=np.full(6, weight))
+    assert (fit.status, fit.coef.dtype) == (0, np.float64)
+    assert_allclose(fit.coef, COEF * [y_unit, y_unit / x_unit], 1e-12)
+    assert_allclose([*fit.t, fit.r2], [*COEF / SE, reference.fit(x, y).r2], 1e-11)
+    assert_allclose(fit.wald_test("x1").p, fit.p[1], 1e-11)
+    assert Precision.of(fit).run(lambda: jax.default_device.value) == "cpu"
+
+
+def test_offsets_and_counts_that_float32_would_round_go_to_the_cpu(no_float64):
+    assert_allclose(rx.ols(x, y + 1e9).residuals(x, y + 1e9), y - COEF[0] - COEF[1] * x, 1e-5)
+    assert_allclose(rx.ols(1.7e18 + 2**24 * x, y).t[1], COEF[1] / SE[1], 1e-11)
+    for count in (2**24 + 1, 2**31):
+        assert rx.ols(x, y, frequencies=np.full(6, count)).nobs == 6 * count
+    assert_allclose(rx.adjust_p([1e-50, 0.5], "bonferroni"), [2e-50, 1], 1e-15)
+    with pytest.raises(ValueError, match="leave mesh out"):
+        rx.ols(x, y * 1e150, mesh=jax.sharding.Mesh(jax.devices(), ("models",)))
+
+
 @pytest.mark.parametrize("unit", [1e39, 1e-40])
-def test_host_data_outside_the_range_of_float32_are_refused(unit):
+def test_host_data_outside_the_range_of_a_float32_call_are_refused(unit):
     narrow = jnp.asarray(y, np.float32)
     with pytest.raises(ValueError, match=r"X has a column .* float32"):
         rx.ols(np.c_[z, x * unit], narrow, intercept=False)
     with pytest.raises(ValueError, match=r"y has a column .* float32"):
         rx.ols(narrow, x * unit)
+    with pytest.raises(ValueError, match=r"weights has a value .* float32"):
+        rx.ols(x, narrow, weights=np.where(z, unit, 1))
+
+
+@pytest.mark.parametrize("count", [2**24 + 1, 1 + 1e-9, 1e-50])
+def test_host_counts_that_a_float32_call_would_round_are_refused(count):
+    with pytest.raises(ValueError, match=r"frequencies has .* rounded in float32"):
+        rx.ols(x, jnp.asarray(y, np.float32), frequencies=np.where(z, count, 1))
 
 
 def test_the_rank_cut_off_does_not_grow_with_n():
@@ -235,6 +285,14 @@ def test_too_few_clusters():
     assert fit.status == test.status == Status.UNDEFINED_F
     assert np.isnan([fit.f, fit.f_p, test.statistic, test.p]).all()
     assert np.isfinite(fit.se).all()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_a_single_cluster_is_refused_however_the_others_are_left_out(convert):
+    gaps = convert(np.where(d, 1, nan))
+    for options in ({"weights": convert(d)}, {"frequencies": convert(d)}, {"weights": gaps}):
+        with pytest.raises(ValueError, match="single cluster"):
+            rx.ols(x, y, cov=rx.Cluster(d), missing="drop", **options)
 
 
 @pytest.mark.parametrize("kind", ["CR1", "CR2", "CR3"])

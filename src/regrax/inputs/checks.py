@@ -34,6 +34,11 @@ def suggestion(word: Any, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
 
 
+def listed(names: Sequence[Any], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
 def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
     """The allowed spelling of `value`, in whatever letter case it came."""
     for option in allowed:
@@ -93,7 +98,7 @@ def term_position(term: Any, terms: Sequence[str]) -> int:
     if isinstance(term, str):
         if term not in terms:
             raise ValueError(
-                f"There is no term {term!r} among {', '.join(terms)}.{suggestion(term, terms)}"
+                f"There is no term {term!r} among {listed(terms)}.{suggestion(term, terms)}"
             )
         return terms.index(term)
     return whole("term", term, -len(terms), len(terms) - 1) % len(terms)

@@ -29,7 +29,7 @@ def as_labels(labels: Any) -> Array:
 
 
 def coded(name: str, labels: Array, bound: int | None = None, keep: Array = None) -> Coding:
-    """Codes of the shape of `labels`. Only a row that `keep` leaves out may lack its label."""
+    """Codes of the shape of `labels`. A `keep` has left out any rows that lack a label."""
     if isinstance(labels, jax.core.Tracer):
         assert bound is not None
         codes = _ranks(labels)
@@ -37,11 +37,10 @@ def coded(name: str, labels: Array, bound: int | None = None, keep: Array = None
     distinct, codes = _distinct(labels.ravel())
     codes = codes.reshape(labels.shape)
     if codes.size and codes.min() < 0:
-        absent = codes < 0 if keep is None or is_traced(keep) else (codes < 0) & np.asarray(keep)
-        if absent.any():
+        if keep is None:
             raise ValueError(
-                f"{name} has no label in row {np.argwhere(absent)[0, -1]}. Give it one, or leave "
-                "the row out."
+                f"{name} has no label in row {np.argwhere(codes < 0)[0, -1]}. Give it one, or pass "
+                'missing="drop".'
             )
         codes = np.maximum(codes, 0)
     return Coding(codes, len(distinct), distinct)
@@ -57,7 +56,7 @@ def has_label(labels: Array) -> Array:
     """Where a label is present, or None if all are."""
     if labels.dtype.kind in "fmM":
         known = labels == labels
-        return None if known.all() else known
+        return None if not is_traced(known) and known.all() else known
     if labels.dtype.kind == "O" and any(map(_is_missing, set(labels.ravel().tolist()))):
         return _distinct(labels.ravel())[1].reshape(labels.shape) >= 0
     return None

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.core.arrays import Array, is_traced
+from regrax.core.rows import Rows
 from regrax.inference.autocorrelated import Autocorrelated
 from regrax.inference.clustered import Clustered
 from regrax.inference.heteroskedastic import Heteroskedastic
@@ -88,16 +89,16 @@ def cluster_columns(cov: Any) -> dict[str, Any]:
     return dict(zip(("clusters", "second clusters"), cov.ways, strict=False))
 
 
-def resolve(cov: Any, columns: dict[str, Any], keep: Array, p: int, frequencies: bool) -> Resolved:
+def resolve(cov: Any, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
     if isinstance(cov, str) and cov == "classical":
         return Resolved(None, None, cov)
     if isinstance(cov, NeweyWest):
-        if frequencies:
+        if rows.frequencies is not None:
             raise ValueError("NeweyWest needs rows in time order, which frequencies do not have.")
         lags = "automatic" if cov.lags is None else cov.lags
         return Resolved(Autocorrelated(cov.lags), None, f"Newey-West, {lags} lags")
     if isinstance(cov, Cluster):
-        return _clustered(cov, columns, keep, p)
+        return _clustered(cov, columns, rows, p)
     try:
         name = checks.choice("cov", cov, _NAMES)
     except ValueError as error:
@@ -105,15 +106,15 @@ def resolve(cov: Any, columns: dict[str, Any], keep: Array, p: int, frequencies:
     return Resolved(None if name == "classical" else Heteroskedastic(name), None, name)
 
 
-def _clustered(cov: Cluster, columns: dict[str, Any], keep: Array, p: int) -> Resolved:
+def _clustered(cov: Cluster, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
     names = list(cluster_columns(cov))
     bounds = cov.n_clusters if isinstance(cov.n_clusters, tuple) else (cov.n_clusters,) * len(names)
     if len(bounds) != len(names):
         raise ValueError(
             f"n_clusters needs one number for each of {len(names)} ways of clustering."
         )
-    codings = [cluster_coding(n, columns[n], b, keep) for n, b in zip(names, bounds, strict=True)]
-    counts = " and ".join(f"{_count_kept(coding, keep):,}" for coding in codings)
+    ways = [_counted_coding(n, columns[n], b, rows) for n, b in zip(names, bounds, strict=True)]
+    codings, counts = [way[0] for way in ways], " and ".join(f"{way[1]:,}" for way in ways)
     if len(codings) == 2:
         codings.append(intersection(*codings))
     covariance = Clustered(cov.kind, tuple(_room_for(coding.count) for coding in codings))
@@ -131,18 +132,22 @@ def _room_for(count: int) -> int:
     return -(-count // grain) * grain
 
 
-def cluster_coding(name: str, ids: Any, bound: int | None, keep: Array) -> Coding:
+def cluster_coding(name: str, ids: Any, bound: int | None, rows: Rows) -> Coding:
+    return _counted_coding(name, ids, bound, rows)[0]
+
+
+def _counted_coding(name: str, ids: Any, bound: int | None, rows: Rows) -> tuple[Coding, int]:
+    """Also the clusters that have rows left, where that is known and the same for all models."""
     if isinstance(ids, jax.core.Tracer) and bound is None:
         raise ValueError(f"Traced {name} need their number: pass n_clusters as well.")
-    coding = coded(name, ids, None if bound is None else checks.whole("n_clusters", bound), keep)
-    if _count_kept(coding, keep) < 2:
-        raise ValueError(f"{name} has a single cluster, but at least 2 are needed.")
-    return coding
-
-
-def _count_kept(coding: Coding, keep: Array) -> int:
-    """The clusters that have rows left, where that is known and the same for all models."""
-    on_host = isinstance(keep, np.ndarray) and isinstance(coding.codes, np.ndarray)
-    if not (on_host and keep.ndim == coding.codes.ndim == 1 and keep.any()):
-        return coding.count
-    return int(np.count_nonzero(np.bincount(coding.codes[keep])))
+    bound = None if bound is None else checks.whole("n_clusters", bound)
+    coding = coded(name, ids, bound, rows.keep)
+    count = coding.count
+    masks = [x for x in (rows.keep, rows.weights, rows.frequencies) if x is not None]
+    if masks and not is_traced((ids, masks)) and all(x.ndim == 1 for x in (ids, *masks)):
+        used = np.logical_and.reduce([np.asarray(mask) != 0 for mask in masks])
+        if used.any() and not used.all():
+            count = int(np.count_nonzero(np.bincount(coding.codes[used])))
+    if count < 2:
+        raise ValueError(f"{name} has a single cluster with rows that count, but 2 are needed.")
+    return coding, count

@@ -7,51 +7,62 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, holds_jax, is_traced, namespace
-from regrax.core.staging import rearrangement
+from regrax.core.arrays import Array, Tree, holds_jax, is_traced
+from regrax.core.host import default_platform
+from regrax.core.packing import to_device
+from regrax.inputs import narrowing
 
 T = TypeVar("T")
 
-FLOAT64 = np.dtype(np.float64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Precision(NamedTuple):
     real: np.dtype[Any]
     # "host" for NumPy results, "device" for concrete JAX arrays, or "traced".
     mode: str
+    # Host data meet a default device without float64, so any float64 work is the CPU's.
+    on_narrow_device: bool = False
 
     @classmethod
     def of(cls, arrays: Tree, key: Any = None) -> "Precision":
         traced_key = isinstance(key, jax.core.Tracer)
         if not traced_key and not holds_jax(arrays):
-            return _HOST if has_float64() else _NARROW_HOST
+            return _HOST if has_float64() else cls(_leading_real(arrays), "host", True)
         on_device = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)]
         widths = [x.dtype.itemsize for x in on_device if jnp.issubdtype(x.dtype, jnp.floating)]
         double = max(widths) == 8 if widths else jax.enable_x64.value
         mode = "traced" if traced_key or is_traced(arrays) else "device"
-        return cls(FLOAT64 if double else np.dtype(np.float32), mode)
+        return cls(FLOAT64 if double else FLOAT32, mode)
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `function` in this precision, leaving JAX's settings as they were."""
         if self.mode == "traced":
             return function(*args, **kwargs)
+        if self.on_narrow_device and self.real == FLOAT64:
+            with jax.default_device("cpu"):
+                return _HOST.run(function, *args, **kwargs)
         wide = self.real == FLOAT64 or (self.mode == "device" and jax.enable_x64.value)
         # Concrete data are computed at once, even when the caller is inside a `jit`.
         with jax.core.eval_context(), jax.enable_x64(wide):
             result = function(*args, **kwargs)
             if self.mode == "device" and any(map(_is_host, jax.tree.leaves(result))):
-                return jax.device_put(result)
+                return to_device(result)
             return result
 
 
 _HOST = Precision(FLOAT64, "host")
-_NARROW_HOST = Precision(np.dtype(np.float32), "host")
 
 
 def has_float64() -> bool:
     """Whether the default device computes in float64; a TPU does not."""
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) in ("cpu", "gpu")
+    return default_platform() in ("cpu", "gpu")
+
+
+def _leading_real(arrays: Tree) -> np.dtype[Any]:
+    """That of the first floats, which for a method are its result's own."""
+    dtypes = (np.result_type(leaf) for leaf in jax.tree.leaves(arrays))
+    return FLOAT32 if next((x for x in dtypes if x.kind == "f"), None) == FLOAT32 else FLOAT64
 
 
 def _is_host(leaf: Any) -> bool:
@@ -61,6 +72,10 @@ def _is_host(leaf: Any) -> bool:
 def computed(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Call `function` in the precision of its arguments."""
     return Precision.of(args).run(function, *args, **kwargs)
+
+
+def narrowed(name: str, values: Array, axis: int, precision: Precision, centre: bool) -> Any:
+    return narrowing.narrowed(name, values, axis, precision.real, centre)
 
 
 def as_numbers(name: str, values: Any) -> Array:
@@ -108,45 +123,3 @@ def _starts_with_jax(values: Any) -> bool:
     while isinstance(values, list | tuple) and values:
         values = values[0]
     return isinstance(values, jax.Array)
-
-
-def narrowed(
-    name: str, values: Array, axis: int, precision: Precision, centre: bool
-) -> tuple[Array, Array]:
-    """`values` fit for the precision, and the origin taken out along `axis` to keep its digits."""
-    if precision.real == FLOAT64 or np.can_cast(values.dtype, np.float32):
-        return values, None
-    if isinstance(values, jax.Array):
-        if centre and jnp.issubdtype(values.dtype, jnp.integer):
-            return _centred_integers(values, axis=axis)
-        return values.astype(np.float32), None
-    known = np.isfinite(values)
-    _check_range(name, np.max(abs(values), axis, initial=0, where=known))
-    if not centre:
-        return values.astype(np.float32), None
-    counted = known | ~known.any(axis, keepdims=True)
-    with np.errstate(all="ignore"):
-        mean = np.mean(values, axis, np.float64, keepdims=True, where=counted)
-        origin = np.nan_to_num(mean).astype(np.float32)
-        return (values - origin.astype(np.float64)).astype(np.float32), np.squeeze(
-            np.asarray(origin), axis
-        )
-
-
-def _check_range(name: str, sizes: Array) -> None:
-    info = np.finfo(np.float32)
-    # Half the largest number leaves room for centring.
-    outside = (sizes > float(info.max) / 2) | ((sizes > 0) & (sizes < float(info.tiny)))
-    if outside.any():
-        raise ValueError(
-            f"{name} has a column of size {np.asarray(sizes)[outside][0]:g}, outside the range of "
-            "float32, in which this call is computed. Change its units."
-        )
-
-
-@rearrangement
-def _centred_integers(values: Array, *, axis: int) -> tuple[Array, Array]:
-    high = values.astype(np.float32)
-    low = (values - high.astype(values.dtype)).astype(np.int32).astype(np.float32)
-    origin = namespace(high).take(high, np.zeros(1, int), axis)
-    return (high - origin) + low, origin.squeeze(axis)

@@ -1,6 +1,6 @@
 """The one input layer: whatever users pass becomes `Data`, a `Method` and `Labels`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,10 @@ from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.core.staging import rearrangement
 from regrax.core.status import FATAL, Status
-from regrax.inputs import checks, covariances
+from regrax.inputs import checks, covariances, narrowing
 from regrax.inputs.codes import as_labels, has_label
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
-from regrax.inputs.precision import Precision, as_numbers, narrowed
+from regrax.inputs.precision import FLOAT32, FLOAT64, Precision, as_numbers
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
 from regrax.many.stacked import Method
 
@@ -30,6 +30,8 @@ class Problem(NamedTuple):
     extras: dict[str, Array]
     # Whether rows with missing values are left out.
     drops: bool = False
+    # The sorted labels of those `extras` that came as text and are now ranks.
+    levels: Mapping[str, Array] = {}
 
     def n_dropped(self, shape: tuple[int, ...]) -> Array:
         keep = self.data.rows.keep
@@ -115,11 +117,13 @@ def prepare(
     key: Any = None,
     extras: dict[str, Any] | None = None,
     outcomes: bool = False,
-    beside: Tree = None,
+    beside: Array = None,
+    like: Precision | None = None,
 ) -> Problem:
     """With `outcomes`, y and any weights are (..., n, m), and the outcomes join the batch.
 
-    `beside` holds the call's other arrays, which count only towards the precision.
+    `beside` is another matrix of the call, which counts only towards the precision. `like` is
+    the precision of earlier rows of the same model.
     """
     given = {"weights": weights, "frequencies": frequencies}
     given |= covariances.cluster_columns(cov) | (extras or {})
@@ -130,22 +134,34 @@ def prepare(
     precision = Precision.of((X, y, weights, frequencies, beside), key)
     if columns and is_traced(columns):
         precision = Precision.of((X, y, weights, frequencies, beside, columns), key)
+    if precision.on_narrow_device and like is not None and like.on_narrow_device:
+        precision = like
+    elif precision.on_narrow_device:
+        suits = narrowing.suits_float32(Rows(X, y, weights, frequencies), beside, source.intercept)
+        precision = precision._replace(real=FLOAT32 if suits else FLOAT64)
+        if not suits and schedule.mesh is not None:
+            raise ValueError(
+                "These data need float64, which the devices of the mesh lack. Change their units "
+                "or offsets, or leave mesh out, so that the CPU fits them."
+            )
 
     if missing is None:
         missing = "drop" if source.is_table else "raise"
+    drops = missing != "raise" and checks.choice("missing", missing, ("raise", "drop")) == "drop"
     keep = None
-    if missing != "raise" and checks.choice("missing", missing, ("raise", "drop")) == "drop":
+    if drops:
         keep = _complete_rows(X, [v for v in (y, weights, frequencies) if v is not None], columns)
     k = X.shape[-1]
-    resolved = covariances.resolve(
-        cov, columns, keep, k + source.intercept, frequencies is not None
-    )
-
-    X, x_origin = narrowed("X", X, -2, precision, source.intercept)
-    y, y_origin = narrowed("y", y, -1, precision, source.intercept)
-    rows = Rows(
-        X, y, _real(weights, precision), _real(frequencies, precision), keep, resolved.codes
-    )
+    X, x_origin = narrowing.narrowed("X", X, -2, precision.real, source.intercept)
+    y, y_origin = narrowing.narrowed("y", y, -1, precision.real, source.intercept)
+    if weights is not None:
+        weights = narrowing.narrowed_weights(weights, precision.real)
+    if frequencies is not None:
+        frequencies = narrowing.narrowed_frequencies(frequencies, precision.real)
+    rows = Rows(X, y, weights, frequencies, keep)
+    resolved = covariances.resolve(cov, columns, rows, k + source.intercept)
+    if resolved.codes is not None:
+        rows = rows._replace(labels=resolved.codes)
     labels = Labels(
         k,
         source.intercept,
@@ -159,13 +175,7 @@ def prepare(
     )
     method = Method(Model(source.intercept, precision.real), resolved.covariance, schedule)
     data = Data(rows, x_origin, y_origin)
-    return Problem(data, method, labels, precision, columns, missing.lower() == "drop")
-
-
-def _real(values: Array, precision: Precision) -> Array:
-    if values is None or values.dtype == precision.real:
-        return values
-    return values.astype(precision.real)
+    return Problem(data, method, labels, precision, columns, drops, source.levels)
 
 
 def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:
@@ -254,8 +264,8 @@ def _complete_rows(X: Array, vectors: list[Array], labels: dict[str, Array]) -> 
     """Which rows lack nothing, or None if all. Complete arrays add no batch axes to the mask."""
     keep = None
     for values in labels.values():
-        if not is_traced(values) and (known := has_label(values)) is not None:
-            keep = known if keep is None else keep & known
+        if (known := has_label(values)) is not None:
+            keep = known if keep is None else _both(keep, known)
     for values in (X, *vectors):
         if values.dtype.kind in "biu" or not _may_hold_nan(values):
             continue

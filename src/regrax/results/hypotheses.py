@@ -181,14 +181,12 @@ def _restriction_matrix(restrictions: Any, labels: Labels) -> Array:
     p = len(labels.terms)
     names = [restrictions] if isinstance(restrictions, str) else restrictions
     if isinstance(names, list | tuple) and names and all(isinstance(x, str) for x in names):
-        groups = {group.name: group.positions for group in labels.term_groups}
-        chosen = [groups.get(x) or (checks.term_position(x, labels.terms),) for x in names]
-        return np.eye(p)[[position for positions in chosen for position in positions]]
+        return np.eye(p)[labels.positions(names)]
     matrix = as_numbers("restrictions", restrictions)
     if matrix.shape[-1:] != (p,) or matrix.size == 0:
         raise ValueError(
             f"restrictions has shape {matrix.shape}, but needs one column for each of the {p} "
-            f"coefficients ({', '.join(labels.terms)}), or their names."
+            f"coefficients ({checks.listed(labels.terms)}), or their names."
         )
     return matrix[None] if matrix.ndim == 1 else matrix
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.core.arrays import Array, blank, is_traced, namespace, root
+from regrax.core.staging import rearrangement
 from regrax.core.statistics import Estimate
 from regrax.inference.hypotheses import Combination
 from regrax.inference.prediction import predictions
@@ -112,7 +113,14 @@ def residuals(fit: Estimate, labels: Labels, X: Any, y: Any, member: Array = Non
     fitted = _predict(fit, labels, X, errors=False).estimate
     if member is not None and y.shape == (fitted.shape[-1], len(labels.outcomes or ())):
         y = namespace(y, member).take(y.T, member, axis=0)
-    return _per_point("y", y, fitted.shape[-1]) - fitted
+    y = _per_point("y", y, fitted.shape[-1])
+    precision = Precision.of((fitted, y))
+    return precision.run(_difference, y, fitted, real=precision.real)
+
+
+@rearrangement
+def _difference(y: Array, fitted: Array, *, real: Any) -> Array:
+    return (y - fitted).astype(real, copy=False)
 
 
 def _per_point(name: str, values: Any, m: int) -> Array:
@@ -133,6 +141,12 @@ def with_errors(fit: Estimate, labels: Labels, X: Any, weights: Any) -> Predicti
         weights = _per_point("weights", weights, mean.shape[-1])
         if not is_traced(weights) and not np.all(np.asarray(weights) > 0):
             raise ValueError("The weights of new observations must be positive.")
-        noise = noise / blank(weights <= 0, root(weights * 1.0))
+        precision = Precision.of((noise, weights))
+        noise = precision.run(_weighted_noise, noise, weights, real=precision.real)
     noise = namespace(noise, mean).broadcast_to(noise, mean.shape)
     return Prediction(PredictionArrays(mean, se, df, noise, status), None)
+
+
+@rearrangement
+def _weighted_noise(sigma: Array, weights: Array, *, real: Any) -> Array:
+    return (sigma / blank(weights <= 0, root(weights * 1.0))).astype(real)

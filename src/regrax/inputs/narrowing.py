@@ -1,0 +1,129 @@
+"""Host data in a float32 call: whether float32 can hold them, and keeping their digits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrax.core.arrays import Array, namespace
+from regrax.core.rows import Rows
+from regrax.core.staging import rearrangement
+
+_LIMITS = np.finfo(np.float32)
+_LARGEST_EXACT_COUNT = 2**24
+# A size within 2^±48 can be squared and summed over 2^31 observations.
+_SQUARABLE_EXPONENT = 48
+# How many times its spread a column may lie from 0. X's origin is itself a float32, and y's
+# is added back to intercepts and fitted values.
+_MOST_X_OFFSET, _MOST_Y_OFFSET = 2.0**32, 2.0**12
+_ROWS_FOR_ORIGIN = 1024
+
+
+def suits_float32(rows: Rows, candidates: Array, centre: bool) -> bool:
+    """Whether host data keep their digits in float32, and their statistics stay in its range."""
+    matrices = [rows.X] if candidates is None else [rows.X, candidates]
+    x = np.append([_exponents(matrix, -2, centre, _MOST_X_OFFSET) for matrix in matrices], 0)
+    y = _exponents(rows.y, -1, centre, _MOST_Y_OFFSET)
+    w = np.zeros(1) if rows.weights is None else np.log2(_positive_range(rows.weights))
+    if not np.isfinite(np.concatenate([x, y, w])).all():
+        return False
+    # Coefficients go as y / x, and sums of squares as w x² and w y².
+    sizes = [np.subtract.outer(y, x), np.add.outer(np.append(x, y), np.append(w / 2, 0)), w]
+    if max(abs(exponents).max() for exponents in sizes) > _SQUARABLE_EXPONENT:
+        return False
+    if rows.frequencies is None:
+        return True
+    total = np.nansum(rows.frequencies, axis=-1, dtype=np.float64).max()
+    return bool(total < 2**30 and not _changed_counts(rows.frequencies).size)
+
+
+def _exponents(values: Array, axis: int, centre: bool, most_offset: float) -> Array:
+    """The least and greatest log2 of a column's spread; infinite if an offset would hide one."""
+    low, high = (f.reduce(values, axis).astype(np.float64) for f in (np.fmin, np.fmax))
+    sizes = np.maximum(abs(low), abs(high))
+    if centre:
+        with np.errstate(all="ignore"):
+            spreads = np.where(high > low, high - low, sizes)
+            sizes = np.where(sizes / most_offset > spreads, np.inf, spreads)
+    return np.log2(_positive_range(sizes))
+
+
+def _positive_range(values: Array) -> Array:
+    positive = values[values > 0]
+    return np.array([positive.min(), positive.max()] if positive.size else [1, 1], np.float64)
+
+
+def _changed_counts(frequencies: Array) -> Array:
+    """Those that float32 would round to another whole number."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = frequencies.astype(np.float32)
+        return frequencies[(narrow != frequencies) & (narrow == np.floor(narrow))]
+
+
+def narrowed(name: str, values: Array, axis: int, real: Any, centre: bool) -> tuple[Array, Array]:
+    """`values` fit for `real`, and the origin taken out along `axis` to keep its digits."""
+    if real == np.float64 or np.can_cast(values.dtype, np.float32):
+        return values, None
+    if isinstance(values, jax.Array):
+        if centre and jnp.issubdtype(values.dtype, jnp.integer):
+            return _centred_integers(values, axis=axis)
+        return values.astype(np.float32), None
+    known = np.isfinite(values)
+    _check_range(f"{name} has a column", np.max(abs(values), axis, initial=0, where=known))
+    if not centre:
+        return values.astype(np.float32), None
+    origin = _typical(np.moveaxis(values, axis, -1), np.moveaxis(known, axis, -1))
+    return (values - np.expand_dims(origin, axis).astype(np.float64)).astype(np.float32), origin
+
+
+def _typical(values: Array, known: Array) -> Array:
+    """A median along the last axis. An outlier would drag a mean away from all the other rows."""
+    first = np.take_along_axis(values, known.argmax(axis=-1, keepdims=True), -1)
+    stride = -(-values.shape[-1] // _ROWS_FOR_ORIGIN)
+    sample = np.where(known[..., ::stride], values[..., ::stride], first)
+    middle = sample.shape[-1] // 2
+    origin = np.nan_to_num(np.partition(sample, middle)[..., middle], posinf=0, neginf=0)
+    return np.asarray(origin, np.float32)
+
+
+def narrowed_weights(weights: Array, real: Any) -> Array:
+    if _is_narrowed_on_host(weights, real):
+        _check_range("weights has a value", _positive_range(abs(weights[np.isfinite(weights)])))
+    return _as_real(weights, real)
+
+
+def narrowed_frequencies(frequencies: Array, real: Any) -> Array:
+    if _is_narrowed_on_host(frequencies, real):
+        for value in _changed_counts(frequencies)[:1]:
+            raise ValueError(
+                f"frequencies has {value}, which would be rounded in float32, in which this call "
+                f"is computed. It holds whole numbers up to {_LARGEST_EXACT_COUNT:,}. Use float64."
+            )
+    return _as_real(frequencies, real)
+
+
+def _is_narrowed_on_host(values: Array, real: Any) -> bool:
+    return real != np.float64 and isinstance(values, np.ndarray)
+
+
+def _as_real(values: Array, real: Any) -> Array:
+    return values if values.dtype == real else values.astype(real)
+
+
+def _check_range(subject: str, sizes: Array) -> None:
+    # Half the largest number leaves room for centring.
+    outside = (sizes > float(_LIMITS.max) / 2) | ((sizes > 0) & (sizes < float(_LIMITS.tiny)))
+    if outside.any():
+        raise ValueError(
+            f"{subject} of size {np.asarray(sizes)[outside][0]:g}, outside the range of float32, "
+            "in which this call is computed. Change its units."
+        )
+
+
+@rearrangement
+def _centred_integers(values: Array, *, axis: int) -> tuple[Array, Array]:
+    high = values.astype(np.float32)
+    low = (values - high.astype(values.dtype)).astype(np.int32).astype(np.float32)
+    origin = namespace(high).take(high, np.zeros(1, int), axis)
+    return (high - origin) + low, origin.squeeze(axis)
