@@ -16,6 +16,7 @@ plugins:
             show_source: false
 nav:
   - Getting started: index.md
+  - Recipes: recipes.md
   - Statistics: statistics.md
   - Inference and diagnostics: inference.md
   - Resampling: resampling.md

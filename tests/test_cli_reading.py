@@ -147,6 +147,10 @@ def test_a_label_read_as_missing_is_reported_and_can_be_kept(model, read):
     assert read(content, "--na")["x"] == ["EU", "NA", "EU"]
 
 
+def test_labels_that_differ_only_in_case_are_reported(model):
+    assert "'North', 'north' are separate" in model(column("North", "north", "East")).rows.notes[0]
+
+
 def test_a_row_of_sums_is_reported_and_can_be_kept(model, read):
     content = "name,y,x\n" + "a,1,2\n" * 6 + "Gesamt,6,12\n"
     found = model(content, "--x", "x")

@@ -88,6 +88,15 @@ def test_declared_order_of_levels_is_kept_and_unused_levels_go():
             assert names == tuple(f"{term}[T.{level}]" for level in "cba")
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_long_frames_are_read_as_short_ones_are(make):
+    short = some("x", "w", "y", "firm") | {"x": np.arange(10.0)}
+    long = make({name: list(values) * 4000 for name, values in short.items()})
+    for formula in ("x ~ w + y", "w ~ y + x", "y ~ x + firm"):
+        few, many = (prepare(formula, frame).data.rows.X for frame in (make(short), long))
+        assert_allclose(many[-10:], few)
+
+
 def test_series_lend_their_names():
     frame = pl.DataFrame(DATA).rename({"y": "sales"})
     problem = prepare(frame["x"], frame["sales"])

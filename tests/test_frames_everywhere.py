@@ -57,6 +57,13 @@ def test_outcomes_keep_their_names_and_find_their_residuals():
     assert_allclose(fit.residuals(FRAME, FRAME[["z", "y"]]), expected)
     assert_allclose(fit[::-1].residuals(FRAME), expected[::-1])
     assert_allclose(fit.named("z").residuals(FRAME), expected[1])
+    formula, few = ". - w ~ g + log(x)", FRAME.drop(columns="firm")
+    dotted = rx.ols_outcomes(formula, few)
+    assert list(dotted.outcomes) == ["y", "z"]
+    assert_allclose(dotted.residuals(formula, few), expected)
+    chosen = fit.to_frame(terms=["log(x)", "g"])
+    assert list(chosen.outcome + chosen.term) == ["ylog(x)", "yg[T.b]", "zlog(x)", "zg[T.b]"]
+    assert_allclose(chosen.se, fit.se[:, [2, 1]].ravel())
     columns = FRAME[["y", "g", "z", "x"]].assign(x=X[:, 1])
     assert_allclose(rx.ols_outcomes(columns, ["y", "z"]).coef, fit.coef)
     assert rx.side_by_side(fit).tables[0].rows[0] == ["Response", "y", "z"]
@@ -84,6 +91,12 @@ def test_side_by_side_matches_terms_by_name_and_says_how_fits_differ():
         "logs: Rows dropped for missing values: 1.",
     ]
     assert "&lt;small&gt;" in report.to_html()
+    chosen = rx.side_by_side(fits, terms="z", statistics="nobs", rows={"Mine": [0.5, None]})
+    rows = chosen.tables[0].rows
+    assert [row[0] for row in rows[:5]] == ["Response", "z", "", "log(x)", "Observations"]
+    assert (rows[3], rows[-1]) == (["log(x)", "no", "yes"], ["Mine", "0.5", ""])
+    with pytest.raises(ValueError, match="one cell for each of the 2 fits"):
+        rx.side_by_side(fits, rows={"Mine": [0.5]})
     groups = rx.ols_groups(FORMULA, FRAME, "firm", weights="w")
     assert rx.side_by_side(groups).tables[0].header == ["", *"pqrs"]
     with pytest.raises(TypeError, match=r"\(2\) is a batch of shape \(4,\)"):

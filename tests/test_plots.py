@@ -2,6 +2,7 @@ import io
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
@@ -73,10 +74,23 @@ def test_rolling_shows_one_term_over_time(ax):
     assert band.max() == np.nanmax(fit.conf_int()[:, 1])
 
 
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_a_pandas_index_names_the_windows(ax, zone):
+    days = pd.date_range("2024-01-01", periods=30, tz=zone)
+    fit = rx.ols_rolling(pd.DataFrame(DATA).set_index(days), "y", 10)
+    assert list(pd.to_datetime(plots.rolling(fit[5:], ax=ax).lines[-1].get_xdata())) == list(
+        days[5:]
+    )
+    assert list(fit.to_frame(terms="x").end) == list(days)
+    assert_allclose(fit.named("2024-01-20").coef, fit.coef[19])
+    assert "ends at 2024-01-30" in fit[-1].summary()
+
+
 def test_power_and_coverage_run_along_the_longest_parameter(ax):
     def experiment(key, scale, shift):
         z = shift + scale * jax.random.normal(key)
-        return {"rejects": z > 1.645, "interval": z + np.array([-1.96, 1.96])}
+        ends = np.array([-1.96, 1.96])
+        return {"rejects": z > 1.645, "interval": z + ends, "wider": z + 2 * ends}
 
     grid = {"scale": [1.0, 2.0], "shift": [2.0, 0.0, 1.0]}
     study = rx.simulate(experiment, key=0, n_replicates=200, grid=grid)
@@ -89,6 +103,13 @@ def test_power_and_coverage_run_along_the_longest_parameter(ax):
     ax = plots.coverage(study, "interval", truth="shift", x="scale", ax=Figure().subplots())
     covered = study.coverage("interval", truth="shift").value
     assert_allclose(np.array(ax.containers[2][0].get_ydata(), float), covered[:, 2])
+    names = ["interval", "wider"]
+    ax = plots.coverage(study, names, truth="shift", ax=Figure().subplots())
+    assert [x.get_label() for x in ax.containers[:2]] == [f"scale = 1.0, {x}" for x in names]
+    both = study.coverage(names, truth="shift").value
+    assert_allclose(both, np.stack([covered, study.coverage("wider", truth="shift").value], -1))
+    with pytest.raises(ValueError, match="differ in shape or type"):
+        study.mean(["rejects", "interval"])
 
 
 def test_the_wrong_result_is_named():

@@ -1,8 +1,10 @@
 """Fits that start from a frame, a formula or a file."""
 
 import contextlib
+import functools
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ import numpy as np
 
 import regrax as rx
 from benchmarks.harness import Call, Contest, Job, Peer, regression_data
+from benchmarks.jobs.fits import polars_ds_report
 from regrax.cli import main
 
 # pandas' fastest reader for a large file is pyarrow's; a small one is not worth its import.
@@ -57,7 +60,10 @@ def frame_fit(library: str, n: int = 100_000, k: int = 10) -> Contest:
     def model(sm):
         return sm.OLS(y.to_numpy(), np.column_stack([np.ones(n), X.to_numpy()]), hasconst=True)
 
-    return Contest(f"n={n:,}, k={k}", lambda: statistics(rx.ols(X, y)), statsmodels_peers(model))
+    peers = statsmodels_peers(model)
+    if library == "polars":
+        peers.append(Peer("polars-ds", lambda: polars_ds_report(X.to_numpy(), y.to_numpy())))
+    return Contest(f"n={n:,}, k={k}", lambda: statistics(rx.ols(X, y)), peers)
 
 
 def formula_fit(n: int = 100_000, levels: int = 8) -> Contest:
@@ -78,8 +84,13 @@ def from_json(text: str) -> tuple:
     return tuple(np.array(found[name]) for name in ("coef", "se", "r2"))
 
 
-def in_new_process(*arguments: str) -> tuple:
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, check=True, text=True)
+def in_new_process(*arguments: str, cache: str = "") -> tuple:
+    environment = os.environ | {"REGRAX_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": ""}
+    # An installed package has its bytecode cached.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, check=True, text=True
+    )
     return from_json(done.stdout)
 
 
@@ -114,29 +125,36 @@ def warm_csv(n: int = 1_000_000, k: int = 10) -> Contest:
     return Contest(f"n={n:,}, k={k}", ours, statsmodels_peers(model))
 
 
-def whole_command(size: str, path: Path, engine: str, y: str, x: list[str], keep=None) -> Contest:
+def whole_command(cached: bool, n: int = 1_000_000, k: int = 10) -> Contest:
+    """With `cached`, the first call fills the cache of compiled code and later ones use it."""
+    folder, path, x = csv_file(n, k)
+    engine = "pyarrow" if n * k > 100_000 else "c"
+
     def peer() -> Call:
         import statsmodels  # noqa: F401
 
-        return lambda: in_new_process("-c", PEER_SCRIPT, str(path), engine, y, *x)
+        return lambda: in_new_process("-c", PEER_SCRIPT, str(path), engine, "y", *x)
 
-    def ours(_keep=keep) -> tuple:
-        return in_new_process("-m", "regrax", *command(path, y, x))
+    def ours() -> tuple:
+        cache = str(Path(folder.name, "cache")) if cached else ""
+        return in_new_process("-m", "regrax", *command(path, "y", x), cache=cache)
 
-    return Contest(size, ours, [Peer("pandas and statsmodels", peer)])
+    return Contest(f"n={n:,}, k={k}", ours, [Peer("pandas and statsmodels", peer)])
 
-
-def cold_csv(n: int = 1_000_000, k: int = 10) -> Contest:
-    folder, path, x = csv_file(n, k)
-    return whole_command(f"n={n:,}, k={k}", path, "pyarrow", "y", x, folder)
-
-
-SIZES = [{"n": 100, "k": 4}, {"n": 10_000}, {"n": 1_000_000}, {"k": 1}, {"k": 50}]
 
 JOBS = [
-    Job("pandas frame", lambda **sizes: frame_fit("pandas", **sizes), SIZES),
-    Job("polars frame", lambda **sizes: frame_fit("polars", **sizes), SIZES),
-    Job("formula", formula_fit, [{"n": 100}, {"n": 10_000}, {"n": 1_000_000}, {"levels": 50}]),
-    Job("CSV file, in a warm process", warm_csv, [{"n": 100_000}, {"k": 1}]),
-    Job("CSV file, with start-up", cold_csv),
+    Job(
+        "pandas frame",
+        functools.partial(frame_fit, "pandas"),
+        [{"n": 100, "k": 4}, {"n": 10_000}, {"n": 5_000_000, "k": 1}, {"n": 2000, "k": 500}],
+    ),
+    Job(
+        "polars frame",
+        functools.partial(frame_fit, "polars"),
+        [{"n": 100, "k": 4}, {"n": 10_000}, {"n": 1_000_000}],
+    ),
+    Job("formula", formula_fit, [{"n": 20, "levels": 3}, {"n": 10_000, "levels": 300}]),
+    Job("CSV file, in a warm process", warm_csv, [{"n": 10_000}, {"k": 1}]),
+    Job("CSV file, with start-up, no cache", functools.partial(whole_command, False)),
+    Job("CSV file, with start-up, cached", functools.partial(whole_command, True), [{"n": 100}]),
 ]

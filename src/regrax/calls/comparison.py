@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from regrax.core.status import Status
 from regrax.inputs import checks
 from regrax.report.common import status_notes
@@ -53,18 +55,18 @@ def side_by_side(
     digits = checks.whole("digits", digits, 1, 17)
     named = _named(fits)
     hosts = list(named.values())
+    shown = _shown_terms(hosts, terms)
+    statistics = [checks.choice("statistics", x, [*_STATISTICS]) for x in _listed(statistics)]
     lines = [["Response", *(fit.outcomes or fit.labels.response for fit in hosts)]]
-    lines += _term_rows(hosts, terms, digits)
-    for name in _listed(statistics):
-        name = checks.choice("statistics", name, [*_STATISTICS])
+    lines += _term_rows(hosts, shown, digits)
+    for name in statistics:
         lines.append([_STATISTICS[name], *(_statistic(fit, name, digits) for fit in hosts)])
     lines.append(["Standard errors", *(fit.labels.covariance for fit in hosts)])
     for title, cells in (rows or {}).items():
         if isinstance(cells, str) or not isinstance(cells, Sized) or len(cells) != len(hosts):
             raise ValueError(f"rows[{title!r}] needs one cell for each of the {len(hosts)} fits.")
         lines.append([str(title), *(number(cell, digits) for cell in cells)])
-    shows_f = any(line[0] in (_STATISTICS["f"], _STATISTICS["f_p"]) for line in lines)
-    notes = [f"{name}: {note}" for name, fit in named.items() for note in _notes(fit, shows_f)]
+    notes = [f"{x}: {note}" for x, fit in named.items() for note in _notes(fit, shown, statistics)]
     title = "Least squares, with standard errors in parentheses"
     return Report(title, [table(["", *named], lines)], notes)
 
@@ -73,23 +75,32 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _term_rows(fits: list[Fit], chosen: Any, digits: int) -> Iterator[list[Any]]:
-    groups = [
-        {group.name: [fit.terms[j] for j in group.positions] for group in fit.labels.term_groups}
-        for fit in fits
-    ]
-    shown = {term: None for fit in fits for term in fit.terms}
-    if chosen is not None:
-        known, shown = list(shown), {}
-        for name in _listed(chosen):
-            members = [term for own in groups for term in own.get(name, ())]
-            shown |= dict.fromkeys(members or [known[checks.term_position(name, known)]])
+def _members(fit: Fit) -> dict[str, list[str]]:
+    """The coefficients of each term."""
+    names = fit.terms
+    return {group.name: [names[j] for j in group.positions] for group in fit.labels.term_groups}
+
+
+def _shown_terms(fits: list[Fit], chosen: str | Sequence[str] | None) -> list[str]:
+    known = list(dict.fromkeys(term for fit in fits for term in fit.terms))
+    if chosen is None:
+        return known
+    groups, shown = [*map(_members, fits)], []
+    for name in _listed(chosen):
+        members = [term for own in groups for term in own.get(name, ())]
+        shown += members or [known[checks.term_position(name, known)]]
+    return list(dict.fromkeys(shown))
+
+
+def _term_rows(fits: list[Fit], shown: list[str], digits: int) -> Iterator[list[Any]]:
     coefficients = [dict(zip(f.terms, zip(f.coef, f.se, strict=True), strict=True)) for f in fits]
     for term in shown:
         found = [by_term.get(term) for by_term in coefficients]
         yield [term, *(pair and number(pair[0], digits) for pair in found)]
         yield ["", *(pair and f"({number(pair[1], digits)})" for pair in found)]
-    for name in {x: None for own in groups for x, terms in own.items() if terms - shown.keys()}:
+    groups, visible = [*map(_members, fits)], set(shown)
+    hidden = (name for own in groups for name, terms in own.items() if not visible >= set(terms))
+    for name in dict.fromkeys(hidden):
         yield [name, *("yes" if name in own else "no" for own in groups)]
 
 
@@ -115,10 +126,16 @@ def _named(fits: Any) -> dict[str, Fit]:
     return {str(name): fit._on_host() for name, fit in fits.items()}
 
 
-def _notes(fit: Fit, shows_f: bool) -> list[str]:
+def _notes(fit: Fit, shown: list[str], statistics: Sequence[str]) -> list[str]:
     notes = ["Weighted."] * fit.labels.weighted
     if fit.df_model == fit.rank > 0:
         notes.append("There is no constant, so R-squared is uncentred.")
     if fit.n_dropped:
         notes.append(f"Rows dropped for missing values: {int(fit.n_dropped):,}.")
-    return notes + status_notes(fit.status if shows_f else fit.status & ~int(Status.UNDEFINED_F))
+    # These two explain a NaN, so they are left out with it.
+    status = int(fit.status)
+    if not {"f", "f_p"} & set(statistics):
+        status &= ~int(Status.UNDEFINED_F)
+    if not np.isnan(fit.se[np.isin(fit.terms, shown)]).any():
+        status &= ~int(Status.UNDEFINED_SE)
+    return notes + status_notes(status)

@@ -69,6 +69,11 @@ class Columns:
         if (tidy != spellings).any():
             text = text.replace(spellings, tidy)
         levels = tidy.unique().sort()
+        if (alike := levels.filter(levels.str.to_lowercase().is_duplicated())).len():
+            self._rows.notes.append(
+                f"In {name!r}, {listed(alike.to_list())} are separate labels, though some differ "
+                "only in letter case."
+            )
         order = levels.cast(pl.Float64, strict=False)
         return text.cast(pl.Enum(levels if order.has_nulls() else levels[order.arg_sort()]))
 

@@ -1,7 +1,6 @@
 """`regrax fit`: read, fit, resample, write."""
 
 import argparse
-import re
 import sys
 import warnings
 
@@ -12,6 +11,7 @@ from regrax.cli.model import Model, load
 from regrax.cli.output import Findings, rendered
 from regrax.cli.picture import picture
 from regrax.cli.resampling import resample
+from regrax.cli.rows import renumbered
 from regrax.inputs.extras import require
 
 
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
         try:
             findings = _findings(model, options)
         except (ValueError, TypeError) as error:
-            raise ValueError(_with_file_rows(str(error), model)) from None
+            raise ValueError(renumbered(str(error), model.rows.numbers)) from None
         drawn = picture(model, findings, options.plots.suffix) if options.plots else None
     text = rendered(findings, options.format)
     if drawn is not None:
@@ -40,15 +40,6 @@ def run(options: argparse.Namespace) -> None:
     if options.format == "csv":
         for note in findings.all_notes():
             print(f"regrax: note: {note}", file=sys.stderr)
-
-
-def _with_file_rows(message: str, model: Model) -> str:
-    """The library counts the frame's rows from 0; users count the file's from 1."""
-    return re.sub(
-        r"""("[^"]*"|'[^']*')|in row (\d+)(?:, column \d+)?""",
-        lambda found: found[1] or f"in row {model.rows.numbers[int(found[2])]}",
-        message,
-    )
 
 
 def _findings(model: Model, options: argparse.Namespace) -> Findings:

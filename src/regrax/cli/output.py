@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.cli.resampling import Resampled
-from regrax.inputs.checks import listed
 from regrax.report.common import interval_columns, status_notes
 from regrax.report.tables import Report, one_line, table
 from regrax.results.fit import Fit
@@ -67,8 +66,9 @@ def _reports(findings: Findings) -> Iterator[Report]:
 
 
 def _bootstrap_report(findings: Findings, resampled: Resampled) -> Report:
-    fit, (result, values, _, seed, seconds, _) = findings.fit, resampled
-    count = result.n_resamples * math.prod(fit.shape)
+    fit, (result, values, schemes, _, seed, seconds) = findings.fit, resampled
+    schemes = [*filter(None, schemes)] if fit.shape else [schemes]
+    count = result.n_resamples * len(schemes)
     speed = (
         f"{count:,} resamples with seed {seed} took {seconds:.2f} s, compilation "
         f"included: {count / seconds:,.0f} resamples per second."
@@ -77,7 +77,7 @@ def _bootstrap_report(findings: Findings, resampled: Resampled) -> Report:
         report = result.summary(findings.level)
         return Report(report.title, report.tables, [*report.notes, speed])
     method = f"Resamples: {result.n_resamples:,} in each group. Interval: {result.interval}."
-    notes = [f"Scheme: {listed(sorted(set(filter(None, resampled.scheme))))}. {method}"]
+    notes = [f"Scheme: {'; '.join(dict.fromkeys(schemes))}. {method}"]
     if failed := int(values["n_failed"].sum()):
         notes.append(f"Failed resamples: {failed:,}.")
     tables = [table(*_by_term(fit, _spread(resampled)))] * (len(fit) <= MOST_LISTED_GROUPS)

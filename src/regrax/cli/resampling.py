@@ -1,8 +1,10 @@
 """The bootstrap of one model, or of each group's."""
 
 import argparse
+import functools
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 
 import regrax
 from regrax.cli.model import Model
+from regrax.cli.rows import renumbered
 from regrax.core.arrays import Array
 from regrax.core.chunking import bucket
 from regrax.inputs.codes import distinct_labels
@@ -23,36 +26,41 @@ class Resampled(NamedTuple):
     values: dict[str, Array]
     # A description, or one for each group: their clusters and blocks differ.
     scheme: Any
+    notes: list[str]
     seed: int
     seconds: float
-    notes: list[str]
 
 
 def resample(model: Model, fit: regrax.Fit, options: argparse.Namespace) -> Resampled:
     seed, start = options.seed or 0, time.perf_counter()
     chosen: dict[str, Any] = {"key": seed, "n_resamples": options.bootstrap}
     chosen |= {"scheme": options.scheme, "interval": options.interval}
+    bootstrap = functools.partial(regrax.bootstrap, **chosen)
     if model.groups is None:
-        result = regrax.bootstrap(*model.data, **model.options, **chosen)
-        values = _values(result, options.level)
-        seconds = time.perf_counter() - start
-        return Resampled(result, values, result.labels.description, seed, seconds, [])
+        result = bootstrap(*model.data, **model.options)
+        values, scheme, notes = _values(result, options.level), result.labels.description, []
+    else:
+        result, values, scheme, notes = _by_group(bootstrap, model, fit, options.level)
+    return Resampled(result, values, scheme, notes, seed, time.perf_counter() - start)
 
-    found, refusals = {}, {}
-    schemes: list[str | None] = [None] * len(fit)
-    for j, (data, own) in enumerate(_each_group(model, fit)):
+
+def _by_group(bootstrap: Callable[..., Any], model: Model, fit: regrax.Fit, level: float) -> Any:
+    """A group that is refused gets NaN and a note, unless all are."""
+    found, schemes, refusals = {}, {}, {}
+    for j, (rows, data, options) in enumerate(_each_group(model, fit)):
         try:
-            result = regrax.bootstrap(*data, **own, **chosen)
-            found[j], schemes[j] = _values(result, options.level), result.labels.description
+            result = bootstrap(*data, **options)
+            found[j], schemes[j] = _values(result, level), result.labels.description
         except ValueError as error:
-            refusals[j] = error
+            refusals[j] = renumbered(str(error), model.rows.numbers[rows])
+    notes = [f"Group {fit.groups[j]} has no bootstrap: {why}" for j, why in refusals.items()]
     if not found:
-        raise refusals[0]
+        # The caller would count a row again.
+        raise ValueError(re.sub(r" in row \d+", "", notes[0]))
     blank = {name: np.full_like(x, np.nan, float) for name, x in found[min(found)].items()}
-    blank |= {"n_failed": np.array(options.bootstrap), "status": np.array(0)}
+    blank |= {"n_failed": np.array(result.n_resamples), "status": np.array(0)}
     values = {x: np.stack([found.get(j, blank)[x] for j in range(len(fit))]) for x in blank}
-    notes = [f"Group {fit.groups[j]} has no bootstrap: {error}" for j, error in refusals.items()]
-    return Resampled(result, values, schemes, seed, time.perf_counter() - start, notes)
+    return result, values, [*map(schemes.get, range(len(fit)))], notes
 
 
 def _values(result: regrax.Bootstrap, level: float) -> dict[str, Array]:
@@ -60,8 +68,8 @@ def _values(result: regrax.Bootstrap, level: float) -> dict[str, Array]:
     return {name: getattr(result, name) for name in names} | {"conf_int": result.conf_int(level)}
 
 
-def _each_group(model: Model, fit: regrax.Fit) -> Iterator[tuple[tuple[Array, Array], Any]]:
-    """Each group's data and options. All have the columns that the whole table gives."""
+def _each_group(model: Model, fit: regrax.Fit) -> Iterator[tuple[Array, tuple[Array, Array], Any]]:
+    """Each group's rows, data and options. All have the columns that the whole table gives."""
     problem = prepare(*model.data, **model.options, extras={"groups": model.groups})
     rows, cov = problem.data.rows, model.options.get("cov")
     keep = np.ones(len(rows.y), bool) if rows.keep is None else rows.keep
@@ -80,4 +88,4 @@ def _each_group(model: Model, fit: regrax.Fit) -> Iterator[tuple[tuple[Array, Ar
             own[name] = None if (values := getattr(rows, name)) is None else values[members]
         if isinstance(cov, regrax.Cluster):
             own["cov"] = replace(cov, ids=tuple(x[members] for x in rows.labels[: len(cov.ids)]))
-        yield (rows.X[members], response), own
+        yield members, (rows.X[members], response), own

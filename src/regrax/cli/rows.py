@@ -118,6 +118,15 @@ class DataRows:
         return np.zeros(len(named), bool)
 
 
+def renumbered(message: str, numbers: Array) -> str:
+    """The library counts its rows from 0; users count the file's from 1."""
+    return re.sub(
+        r"""("[^"]*"|'[^']*')|in row (\d+)(?:, column \d+)?""",
+        lambda found: found[1] or f"in row {numbers[int(found[2])]}",
+        message,
+    )
+
+
 def _is_footnote(cells: list[object]) -> bool:
     first, *others = (cell for cell in cells if cell is not None)
     if not isinstance(first, str) or 1 + len(others) == len(cells):

@@ -114,6 +114,8 @@ def rolling(
     ax.axhline(0, **GUIDE)
     (line,) = ax.plot(x, fit.coef[:, j])
     ax.fill_between(x, *fit.conf_int(level)[:, j].T, color=line.get_color(), alpha=0.25, lw=0)
+    if x.dtype.kind not in "iuf":
+        ax.tick_params("x", labelrotation=30)
     return ax
 
 

@@ -37,13 +37,20 @@ class Names:
         if np.ndim(positions) == 0:
             raise TypeError("This result holds one model, not a batch.")
         present = present.reshape(-1, present.shape[-1])
-        if present.dtype.kind in "mM":
+        if not isinstance(self.values, np.ndarray):
+            # An index knows how its dates may be spelt.
+            places = self.values.get_loc(name) if name in self.values else []
+            wanted = np.arange(len(self.values))[places]
+            matches = np.isin(positions, wanted).reshape(present.shape)
+        elif present.dtype.kind in "mM":
             matches = present == np.asarray(name, present.dtype.kind + "8")
         else:
             boxed = np.empty((), object)
             boxed[()] = name
             matches = present.astype(object) == boxed
         found = np.flatnonzero(matches.all(axis=0))
+        if len(np.unique(np.asarray(positions)[..., found])) > 1:
+            raise KeyError(f"Several models have the {self.kind} {name!r}; pick one by position.")
         if not found.size:
             hint = checks.suggestion(name, (x for x in present[0, :1000] if isinstance(x, str)))
             raise KeyError(f"There is no {self.kind} {name!r}.{hint}")

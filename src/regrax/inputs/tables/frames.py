@@ -19,8 +19,8 @@ from regrax.inputs.precision import as_numbers
 _LIBRARIES = ("pandas", "polars", "pyarrow", "narwhals")
 # Python sorts this many labels in less time than a query takes to start.
 _FEW_ROWS = 2000
-# Past this, polars is the quicker at copying columns, as it uses several threads.
-_FEW_CELLS = 1 << 20
+# Copying this many cells takes less time than asking a library for some of them.
+_FEW_CELLS = 1 << 16
 
 
 class Categories(NamedTuple):
@@ -249,22 +249,28 @@ class Frame:
         return matrix
 
     def _block(self, names: Sequence[str]) -> Array:
-        """Plain numbers in one piece, which pandas often need not copy; else None."""
+        """Plain numbers in one piece, if the frame's library is quick at that; else None."""
+        if names and is_pandas(self._table):
+            return _pandas_block(self._table, [*map(self._position, names)])
         if _is_polars(self._table) and self.n_rows * len(names) > _FEW_CELLS:
             columns = [*map(self.series, names)]
             if len(set(names)) == len(names) and all(x.dtype.is_float() for x in columns):
-                return type(self._table)(columns).to_numpy().astype(np.float64, copy=False)
-        if not (names and is_pandas(self._table)):
-            return None
-        positions, kinds = [*map(self._position, names)], self._table.dtypes.tolist()
-        chosen = {kinds[j] for j in positions}
-        if not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in chosen):
-            return None
-        run = range(positions[0], positions[0] + len(positions))
-        if positions != list(run):
-            return self._table.take(positions, axis=1).to_numpy(np.float64)
-        part = self._table if len(run) == len(kinds) else self._table.iloc[:, run.start : run.stop]
-        return part.to_numpy(np.float64)
+                part = self._table if names == self.names else type(self._table)(columns)
+                return part.to_numpy().astype(np.float64, copy=False)
+        return None
+
+
+def _pandas_block(table: Any, positions: list[int]) -> Array:
+    kinds = table.dtypes.tolist()
+    others = {x for x in set(kinds) if not (isinstance(x, np.dtype) and x.kind in "biuf")}
+    if others and any(kinds[j] in others for j in positions):
+        return None
+    # A run of columns often needs no copy.
+    start, stop = positions[0], positions[0] + len(positions)
+    chosen = slice(start, stop) if positions == [*range(start, stop)] else positions
+    if not others and (len(positions) == len(kinds) or len(table) * len(kinds) <= _FEW_CELLS):
+        return table.to_numpy(np.float64)[:, chosen]
+    return table.iloc[:, chosen].to_numpy(np.float64)
 
 
 def _is_sequence(values: Any) -> bool:

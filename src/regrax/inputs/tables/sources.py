@@ -163,8 +163,6 @@ def _per_row(given: dict[str, Any], frame: Frame | None) -> tuple[dict[str, Any]
         if isinstance(values, Categories):
             if name in NUMERIC_COLUMNS:
                 values = numbers_of(name, values)
-            elif name == "groups":
-                values = values.labels()
             else:
                 values, levels[name] = values.ranked()
         columns[name] = values
