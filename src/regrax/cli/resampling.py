@@ -35,7 +35,7 @@ def resample(model: Model, fit: regrax.Fit, options: argparse.Namespace) -> Resa
     seed, start = options.seed or 0, time.perf_counter()
     chosen: dict[str, Any] = {"key": seed, "n_resamples": options.bootstrap}
     chosen |= {"scheme": options.scheme, "interval": options.interval}
-    bootstrap = functools.partial(regrax.bootstrap, **chosen)
+    bootstrap: Callable[..., Any] = functools.partial(regrax.bootstrap, **chosen)
     if model.groups is None:
         result = bootstrap(*model.data, **model.options)
         values, scheme, notes = _values(result, options.level), result.labels.description, []

@@ -93,11 +93,14 @@ class DataRows:
 
     def _labelled_totals(self, numeric: list[pl.Series]) -> Array:
         text = [self.cells[name] for name in self._suspects]
+        named = totals.matching(text, totals.TOTAL)
+        any_summary = named | totals.matching(text, totals.OTHER_SUMMARY, in_runs=False)
+        if not any_summary.any():
+            return any_summary
         values = np.column_stack([column.cast(pl.Float64).to_numpy() for column in numeric])
         # Rows with a gap are dropped whatever they are.
         complete = ~np.isnan(values).any(axis=1)
-        named = totals.matching(text, totals.TOTAL)
-        for labelled in (named | totals.matching(text, totals.OTHER_SUMMARY), named):
+        for labelled in (any_summary, named):
             confirmed = totals.summarises(values, labelled)
             doubtful = labelled & complete & ~confirmed
             if confirmed.any() and not doubtful.any():

@@ -22,13 +22,18 @@ _FEWEST_ROWS = 6
 _SMALLEST_WHOLE_SUM = 5
 
 
-def matching(text: list[pl.Series], pattern: str) -> Array:
-    """(n,) Whether a row has such a cell, in a column in which most cells are not."""
+def matching(text: list[pl.Series], pattern: str, *, in_runs: bool = True) -> Array:
+    """(n,) Whether a row has such a cell, in a column in which most cells are not.
+
+    Without `in_runs`, a column does not count if such a cell is repeated in the next row.
+    """
     found = np.zeros(len(text[0]), bool)
     for column in text:
-        matches = column.str.contains(pattern).fill_null(False).to_numpy()
-        if 2 * matches.sum() <= len(matches):
-            found |= matches
+        cells = column.unique()
+        matches = column.is_in(cells.filter(cells.str.contains(pattern)).implode()).fill_null(False)
+        repeated = not in_runs and (matches & (column == column.shift())).any()
+        if 2 * matches.sum() <= len(column) and not repeated:
+            found |= matches.to_numpy()
     return found
 
 
@@ -68,19 +73,24 @@ def summarises(numbers: Array, labelled: Array) -> Array:
 
 def unlabelled(numeric: list[pl.Series]) -> Array:
     """The positions of rows of sums, whatever they are called."""
-    n, columns = len(numeric[0]), [x.cast(pl.Float64).fill_null(0) for x in numeric]
-    if len(columns) < 2 or n < _FEWEST_ROWS:
+    n = len(numeric[0])
+    if len(numeric) < 2 or n < _FEWEST_ROWS:
         return np.zeros(0, int)
-    whole = np.array([column.sum() for column in columns])
-    for step in (1, -1):
-        # Sums may stand under their rows or over them, so look from both ends.
-        ends = np.array([column[-1 if step == 1 else 0] for column in columns])
-        # With subtotals, a grand total counts every row three times.
-        plain, grand = (_is_sum(ends, (whole - ends) / times) for times in (1, 2))
-        found = [n - 1] if plain else _subtotals(columns, step, n - int(grand))
+    columns = [x.cast(pl.Float64).fill_null(0) if x.has_nulls() else x for x in numeric]
+    whole = np.array([column.mean() for column in columns], float) * n
+    # Sums may stand under their rows or over them, so look from both ends.
+    for step, edge in ((1, -1), (-1, 0)):
+        last = np.array([column[edge] for column in columns], float)
+        if _is_sum(last, whole - last):
+            found = [n - 1]
+        # A grand total is half of the other rows, if they hold subtotals.
+        elif _is_sum(last, (whole - last) / 2):
+            found = _subtotals(columns, step, n - 1)
+            found += [n - 1] * bool(found)
+        else:
+            found = _subtotals(columns, step, n)
         if found:
-            positions = np.array(found + [n - 1] * bool(grand and not plain))
-            return np.sort(positions if step == 1 else n - 1 - positions)
+            return np.array(found) if step == 1 else n - 1 - np.array(found)
     return np.zeros(0, int)
 
 
@@ -92,12 +102,19 @@ def _is_sum(row: Array, sums: Array) -> Array:
 def _subtotals(columns: list[pl.Series], step: int, end: int) -> list[int]:
     """The last rows of blocks, if all rows before `end` fall into blocks that end in their sums."""
     n, found, informative = len(columns[0]), [], 0
+
+    def upwards(column: pl.Series, length: int) -> Array:
+        first = end - length if step == 1 else n - end
+        return column.slice(first, length).to_numpy().astype(float)[::-step]
+
     while end > 0:
-        start = max(end - _LONGEST_BLOCK, 0)
-        first = start if step == 1 else n - end
-        window = np.column_stack([x.slice(first, end - start).to_numpy() for x in columns])[::-step]
-        matches = _is_sum(window[0], window[1:].cumsum(axis=0))
-        if not matches.any():
+        # One column rules out nearly every length of block.
+        cells = upwards(columns[0], min(end, _LONGEST_BLOCK))
+        possible = np.flatnonzero(_close(cells[0], cells[1:].cumsum(), _UNLABELLED_TOLERANCE))
+        if not possible.size:
+            return []
+        window = np.column_stack([upwards(column, int(possible[-1]) + 2) for column in columns])
+        if not (matches := _is_sum(window[0], window[1:].cumsum(axis=0))).any():
             return []
         found.append(end - 1)
         informative += not matches[0]

@@ -131,13 +131,14 @@ class Fit(Result):
     @property
     def df_t(self) -> Array:
         """(...) Degrees of freedom of the t tests; (..., p) for CR2."""
-        df = self._df_by_term
-        return df[..., 0][()] if df.shape[-1] == 1 else df
+        if (robust := self._arrays.estimate.robust) is None:
+            return self.df_resid
+        return _without_last_axis(robust.t_df) if robust.t_df.shape[-1] == 1 else robust.t_df
 
     @property
     def _df_by_term(self) -> Array:
         robust = self._arrays.estimate.robust
-        return self.df_resid[..., None] if robust is None else robust.t_df
+        return _with_last_axis(self.df_resid) if robust is None else robust.t_df
 
     @property
     def df_f(self) -> Array:
@@ -291,6 +292,17 @@ class Fit(Result):
     def _describe(self) -> str:
         names = "".join(f"{kind}={name}, " for kind, name in self._model_names().items())
         return f"{names}coef={self.coef}, se={self.se}, r2={self.r2:.4g}, nobs={self.nobs}"
+
+
+# Indexing a JAX array outside a kernel takes as long as a small fit.
+@rearrangement
+def _with_last_axis(values: Array) -> Array:
+    return values[..., None]
+
+
+@rearrangement
+def _without_last_axis(values: Array) -> Array:
+    return values[..., 0][()]
 
 
 @rearrangement
