@@ -4,6 +4,7 @@ import itertools
 import operator
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -94,12 +95,20 @@ class FitMethods(Ols):
 
     def call(self, given):
         fit = rx.ols(*given.data(), **given.options)
+
+        def square(coef):
+            return coef[-1] ** 2
+
         points = fit.prediction(POINTS, weights=[0.5, 2])
         return (
             read(fit, ["vif", "standardized_coef", "log_p"])
             | read(fit.wald_test(self.RESTRICTIONS[:, -len(fit.terms) :], 0.25), ["statistic", "p"])
             | read(fit.anova("II"), ["ss", "f"], "anova.")
-            | read(fit.delta(lambda b: b[-1] ** 2), ["estimate", "se", "p"], "delta.")
+            | read(
+                fit.delta(jax.jit(square) if given.choice["weights"] else square),
+                ["estimate", "se", "p"],
+                "delta.",
+            )
             | {"conf_int": points.conf_int(), "pred_int": points.pred_int()}
             | {"residuals": fit.residuals(POINTS, [1, 2]), "condition": fit.condition_number()}
             | {"t_critical": fit.t_critical(0.1), "f_critical": fit.f_critical(0.1)}

@@ -41,6 +41,19 @@ def test_influence_matches_refits(seed):
     assert np.isnan(np.delete(found.cooks_d, model.rows)).all()
 
 
+def test_only_the_chosen_measures_are_computed():
+    X, y = regression(0)
+    found = rx.influence(X, y, measures=["dffits", "press"])
+    assert_matches(found, reference.influence(reference.fit(X, y)), names=("dffits", "press"))
+    assert list(found.to_frame()) == ["row", "dffits"]
+    assert "PRESS" in found.summary()
+    assert "dffits" in repr(found)
+    with pytest.raises(AttributeError, match="measures="):
+        _ = found.dfbetas
+    with pytest.raises(ValueError, match="measures must be one of"):
+        rx.influence(X, y, measures="cook")
+
+
 def test_a_row_of_leverage_one_has_no_influence_measures():
     (X, y), options = regression(0), {"weights": np.ones(30), "frequencies": np.ones(30)}
     X[:, 2], y[3] = np.arange(30) == 8, np.nan

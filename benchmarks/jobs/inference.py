@@ -1,7 +1,9 @@
 """Weights, robust errors, tests and diagnostics, each from the raw data, beside statsmodels.
 
 statsmodels has no frequencies or CR2 for least squares, and gets externally studentised
-residuals, DFFITS and DFBETAS only by n refits. regrax computes those too in the influence job.
+residuals, DFFITS and DFBETAS only by n refits. In the influence job both sides compute only the
+measures that are read; in the DFBETAS job regrax computes all of them. The delta method's function
+is jitted, which lets regrax keep its compiled gradient.
 """
 
 import functools
@@ -10,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 import regrax as rx
@@ -101,8 +104,11 @@ def product(coef: Any) -> Any:
     return coef[1:2] * coef[2:3]
 
 
+jitted_product = jax.jit(product)
+
+
 def our_delta(s: Sample) -> tuple[Any, ...]:
-    derived = rx.ols(s.X, s.y).delta(product)
+    derived = rx.ols(s.X, s.y).delta(jitted_product)
     return derived.estimate, derived.se
 
 
@@ -123,7 +129,7 @@ def their_prediction(s: Sample) -> tuple[Any, ...]:
 
 
 def our_influence(s: Sample) -> tuple[Any, ...]:
-    rows = rx.influence(s.X, s.y)
+    rows = rx.influence(s.X, s.y, measures=["leverage", "standardized", "press"])
     return rows.leverage, rows.standardized, rows.press
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from regrax.core.arrays import Constant
+from regrax.inference.influence import MEASURES
 from regrax.inference.residual_tests import SERIAL_TESTS, TESTS, Battery
 from regrax.inputs import checks
 from regrax.inputs.problem import prepare, schedule_of
@@ -16,6 +18,7 @@ def influence(
     X: Any,
     y: Any,
     *,
+    measures: str | Sequence[str] = MEASURES,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -26,6 +29,10 @@ def influence(
 ) -> Influence:
     """Fit as `ols` does, and measure each row's influence without any refit.
 
+    Args:
+        measures: The attributes of `Influence` to compute; by default all. Fewer take less time
+            and memory, above all without "dfbetas".
+
     >>> import regrax as rx
     >>> rx.influence([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7]).leverage.round(3)
     array([0.524, 0.295, 0.181, 0.181, 0.295, 0.524])
@@ -33,7 +40,8 @@ def influence(
     options = {"weights": weights, "frequencies": frequencies, "missing": missing}
     schedule = schedule_of(batch_size, mesh, progress)
     problem = prepare(X, y, intercept=intercept, schedule=schedule, **options)
-    return Influence(problem.each_model(fit_influence, cost=3), problem.labels)
+    wanted = Constant(_chosen("measures", measures, MEASURES))
+    return Influence(problem.each_model(fit_influence, wanted, cost=3), problem.labels)
 
 
 def diagnose(
@@ -73,17 +81,24 @@ def diagnose(
         barred["white"] = f"at most {MOST_WHITE_PREDICTORS} predictors"
     if tests is None:
         tests = [name for name in TESTS if name not in barred]
-    chosen = {
-        checks.choice("tests", x, TESTS) for x in ([tests] if isinstance(tests, str) else tests)
-    }
-    if not chosen:
-        raise ValueError(f"tests is empty; choose from {', '.join(TESTS)}.")
-    for name in chosen & set(barred):
+    chosen = _chosen("tests", tests, TESTS)
+    for name in set(chosen) & set(barred):
         raise ValueError(f"{name} needs {barred[name]}, which this model does not have.")
     battery = Battery(
-        tuple(sorted(chosen)),
+        chosen,
         checks.whole("lags", lags, 1, min(max(n - 1, 1), 1000)),
         checks.whole("power", power, 2, 6),
     )
     cost = 2 + k // 2 if "white" in chosen else 2
     return Diagnostics(problem.each_model(fit_residual_tests, battery, cost=cost), None)
+
+
+def _chosen(option: str, names: str | Sequence[str], allowed: tuple[str, ...]) -> tuple[str, ...]:
+    if names is allowed:
+        return allowed
+    given = {
+        checks.choice(option, x, allowed) for x in ([names] if isinstance(names, str) else names)
+    }
+    if not given:
+        raise ValueError(f"{option} is empty; choose from {', '.join(allowed)}.")
+    return tuple(sorted(given))

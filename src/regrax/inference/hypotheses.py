@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from regrax.core.arrays import (
     Array,
+    Constant,
     blank,
     by_precision,
     divide,
@@ -178,12 +180,33 @@ def combine(fit: Estimate, estimate: Array, weights: Array, shifted: Array) -> C
     return Combination(blank(undefined, estimate), blank(undefined, se), df, status)
 
 
-@rearrangement
-def linearised(fit: Estimate, estimate: Array, gradients: Array, elsewhere: Array) -> Combination:
-    """`elsewhere` holds the gradients for other values of the aliased coefficients.
+def delta(fit: Estimate, function: Constant) -> Combination:
+    """The value of a function of one model's coefficients, with its first-order standard error."""
+    batch, aliased, xp = fit.status.shape, fit.geometry.aliased, namespace(fit)
 
-    At 0 alone, a function such as the square of one would seem not to depend on it.
-    """
+    def with_gradient(coef: Array) -> tuple[Array, Array]:
+        value, pull_back = jax.vjp(lambda b: jnp.asarray(function.value(b)), coef)
+        seeds = jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
+        return value, jax.vmap(pull_back)(seeds)[0]
+
+    each = with_gradient
+    for _ in batch:
+        each = jax.vmap(each)
+
+    def at(filler: float) -> list[Array]:
+        return [xp.asarray(x) for x in each(jnp.asarray(xp.where(aliased, filler, fit.coef)))]
+
+    value, gradients = at(0.0)
+    # At 0 alone, the square of an aliased coefficient would seem not to depend on it.
+    elsewhere = when(aliased.any(), lambda: at(0.618)[1], gradients)
+    *cells, status = _linearised(fit, value.reshape(*batch, -1), gradients, elsewhere)
+    estimate, se, df = (x.reshape(value.shape)[()] for x in cells)
+    return Combination(estimate, se, df, status)
+
+
+@rearrangement
+def _linearised(fit: Estimate, estimate: Array, gradients: Array, elsewhere: Array) -> Combination:
+    """`elsewhere` holds the gradients for other values of the aliased coefficients."""
     geometry = fit.geometry
     result = combine(fit, estimate, gradients, geometry.shifted(gradients))
     undefined = inestimable(geometry, lambda: geometry.shifted(elsewhere), estimate)

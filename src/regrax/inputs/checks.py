@@ -65,6 +65,19 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def broadcasts(name: str, batch: tuple[int, ...], *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch that an argument's leading axes make with those that came before."""
+    if not any(shapes):
+        return batch
+    try:
+        return np.broadcast_shapes(batch, *shapes)
+    except ValueError:
+        raise ValueError(
+            f"The leading axes of {name}, {' and '.join(map(str, shapes))}, do not broadcast "
+            f"with the batch, {batch}."
+        ) from None
+
+
 def _one_number(name: str, value: Any) -> Any:
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(number, numbers.Real):

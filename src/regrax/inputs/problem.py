@@ -249,13 +249,7 @@ def _check_batch(X: Array, vectors: dict[str, Array]) -> None:
                 f"{name} has shape {values.shape}, but needs one value for each of the {n} rows "
                 "along its last axis."
             )
-        try:
-            batch = np.broadcast_shapes(batch, values.shape[:-1])
-        except ValueError:
-            raise ValueError(
-                f"The leading axes of {name}, {values.shape[:-1]}, do not broadcast with those "
-                f"of the other arguments, {batch}."
-            ) from None
+        batch = checks.broadcasts(name, batch, values.shape[:-1])
     if 0 in batch:
         raise ValueError(f"The batch has shape {batch}, so there is no model to fit.")
 

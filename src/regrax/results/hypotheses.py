@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from regrax.core import distributions
-from regrax.core.arrays import Array, blank, divide, is_traced, namespace
+from regrax.core.arrays import Array, Constant, blank, divide, is_traced, namespace
 from regrax.core.batching import Batched, over_models
-from regrax.core.staging import precisely, rearrangement
+from regrax.core.staging import Kernel, precisely, rearrangement
 from regrax.core.statistics import Estimate
 from regrax.core.status import FATAL, has
 from regrax.inference import hypotheses
@@ -160,21 +159,13 @@ def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> 
     for name, given in (("restrictions", matrix), ("values", values)):
         if not is_traced(given) and not np.isfinite(np.asarray(given)).all():
             raise ValueError(f"{name} must be finite.")
-    _check_broadcast("restrictions and values", fit, matrix.shape[:-2], values.shape[:-1])
+    checks.broadcasts(
+        "restrictions and values", fit.status.shape, matrix.shape[:-2], values.shape[:-1]
+    )
     batch = Batched((fit, matrix, values), [*Batched.of(fit, fit.status.ndim).ranks, 2, 1])
     result = Precision.of(batch.tree).run(over_models, hypotheses.wald, batch, compiled=True)
     checks.warn_about(result.status)
     return Test(result, "Wald test")
-
-
-def _check_broadcast(name: str, fit: Estimate, *shapes: tuple[int, ...]) -> None:
-    try:
-        np.broadcast_shapes(fit.status.shape, *shapes)
-    except ValueError:
-        raise ValueError(
-            f"The leading axes of {name}, {' and '.join(map(str, shapes))}, do not broadcast "
-            f"with the batch of fits, {fit.status.shape}."
-        ) from None
 
 
 def _restriction_matrix(restrictions: Any, labels: Labels) -> Array:
@@ -216,7 +207,7 @@ def _padded(lists: list[Any]) -> Array:
 def nested_test(restricted: Estimate, full: Estimate) -> Test:
     if restricted.robust is not None or full.robust is not None:
         raise ValueError("f_test assumes classical errors. With a robust cov use fit.wald_test.")
-    _check_broadcast("the restricted fits", full, restricted.status.shape)
+    checks.broadcasts("the restricted fits", full.status.shape, restricted.status.shape)
     result = computed(hypotheses.nested, restricted, full)
     if not is_traced(result) and result.status.ndim == 0 and not has(result.status, FATAL):
         if restricted.nobs != full.nobs:
@@ -233,30 +224,12 @@ def nested_test(restricted: Estimate, full: Estimate) -> Test:
 
 
 def delta(fit: Estimate, function: Callable[[Array], Array]) -> Derived:
-    batch = fit.status.shape
-
-    @precisely
-    def with_gradient(coef: Array) -> tuple[Array, Array]:
-        value, pull_back = jax.vjp(lambda b: jnp.asarray(function(b)), coef)
-        seeds = jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
-        return value, jax.vmap(pull_back)(seeds)[0]
-
-    def derive() -> hypotheses.Combination:
-        each = with_gradient
-        for _ in batch:
-            each = jax.vmap(each)
-        xp, aliased = namespace(fit), fit.geometry.aliased
-
-        def at(filler: float) -> list[Array]:
-            return [xp.asarray(x) for x in each(jnp.where(aliased, filler, fit.coef))]
-
-        value, gradients = at(0.0)
-        elsewhere = at(0.618)[1] if is_traced(aliased) or aliased.any() else gradients
-        result = hypotheses.linearised(fit, value.reshape(*batch, -1), gradients, elsewhere)
-        return result._replace(
-            **{n: getattr(result, n).reshape(value.shape)[()] for n in result._fields[:3]}
-        )
-
-    result = Precision.of(fit).run(derive)
+    # Only a jitted function is known to want the values that it closes over captured.
+    derive = _compiled_delta if isinstance(function, _JITTED) else precisely(hypotheses.delta)
+    result = Precision.of(fit).run(derive, fit, Constant(function))
     checks.warn_about(result.status)
     return Derived(result, None)
+
+
+_JITTED = type(jax.jit(abs))
+_compiled_delta = Kernel(hypotheses.delta)

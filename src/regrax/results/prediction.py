@@ -88,13 +88,7 @@ def _points(labels: Labels, X: Any) -> Array:
 
 def _predict(fit: Estimate, labels: Labels, X: Any, errors: bool) -> Combination:
     X, origin = _points(labels, X), fit.geometry.origin
-    try:
-        np.broadcast_shapes(X.shape[:-2], fit.status.shape)
-    except ValueError:
-        raise ValueError(
-            f"The leading axes of X, {X.shape[:-2]}, do not broadcast with the batch of fits, "
-            f"{fit.status.shape}."
-        ) from None
+    checks.broadcasts("X", fit.status.shape, X.shape[:-2])
     if origin is not None and isinstance(X, np.ndarray) and not is_traced(origin):
         X = X - np.asarray(origin, np.float64)[..., None, :]
         fit = fit._replace(geometry=fit.geometry._replace(origin=None))
