@@ -12,6 +12,7 @@ from reference import assert_matches
 from samples import clusters, flagged, lengths, regression, seeds, weighting
 
 import regrax as rx
+from regrax.inference.clustered import grams_by_cluster
 
 COVARIANCES = {
     **{kind: lambda seed, n, kind=kind: kind for kind in ("HC0", "HC1", "HC2", "HC3")},
@@ -109,6 +110,16 @@ def test_without_an_intercept_f_leaves_out_a_hidden_constant():
         X[:, 1] = column
         fit = rx.ols(X, y, intercept=False, cov="HC1")
         assert_matches(fit, reference.fit(X, y, intercept=False, cov="HC1"))
+
+
+@pytest.mark.parametrize("empty", [0, 3, 6])
+def test_wide_rows_are_summed_by_cluster_in_tiles(empty):
+    rng, ids = np.random.default_rng(empty), clusters(empty, 61)
+    ids[ids == empty] = 1
+    rows, weights = rng.normal(size=(61, 16)), rng.uniform(size=61)
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(grams_by_cluster, static_argnums=3)(rows, weights, ids, 7))
+    assert_allclose(found, [rows.T * (weights * (ids == g)) @ rows for g in range(7)], 1e-10)
 
 
 def test_more_lags_than_rows():

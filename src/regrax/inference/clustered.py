@@ -19,6 +19,8 @@ from regrax.inference.scores import Fitted, as_robust, leverage_margin, residual
 
 # Enough for the smallest eigenvalue that `leverage_margin` lets through.
 _MOST_ROOT_STEPS = 40
+# From this many columns, and rows a cluster, sorting rows for matrix products pays.
+_FEWEST_TILED_COLUMNS, _FEWEST_TILED_ROWS = 16, 4
 
 
 class ClusterSums(NamedTuple):
@@ -73,15 +75,38 @@ class Clustered:
 
 def _cluster_sums(rows: Rows, fitted: Fitted, covariance: Clustered) -> tuple[list[Array], Array]:
     scores = fitted.scores(rows)
-    per_row = [jnp.concatenate([scores.row_totals(), scores.counts[None]]).T]
-    if covariance.needs_grams:
-        basis = scores.basis.values.T
-        weighted = basis * (scores.counts * scores.weights)[:, None]
-        per_row.append(weighted[:, :, None] * basis[:, None, :])
+    totals = jnp.concatenate([scores.row_totals(), scores.counts[None]]).T
     ways = list(zip(rows.labels, covariance.sizes, strict=True))
-    sums = [[jax.ops.segment_sum(x, codes, size) for x in per_row] for codes, size in ways]
+    sums = [[jax.ops.segment_sum(totals, codes, size)] for codes, size in ways]
+    if covariance.needs_grams:
+        mass = scores.counts * scores.weights
+        sums[0].append(grams_by_cluster(scores.basis.values.T, mass, *ways[0]))
     strays = sum(jnp.sum(((codes < 0) | (codes >= size)) * scores.counts) for codes, size in ways)
     return sums, strays
+
+
+def grams_by_cluster(values: Array, weights: Array, codes: Array, size: int) -> Array:
+    """(size, p, p): each cluster's weighted sum of the outer products of (n, p) rows."""
+    n, p = values.shape
+    if p < _FEWEST_TILED_COLUMNS or n < _FEWEST_TILED_ROWS * size:
+        outer = (values * weights[:, None])[:, :, None] * values[:, None, :]
+        return jax.ops.segment_sum(outer, codes, size)
+    owners, members, filled = _tiles(jnp.clip(codes, 0, size - 1), size, n // size)
+    tiles, weights = values[members], jnp.where(filled, weights[members], 0)
+    grams = jnp.einsum("tri,trj->tij", tiles * weights[..., None], tiles)
+    return jax.ops.segment_sum(grams, owners, size)
+
+
+def _tiles(codes: Array, size: int, height: int) -> tuple[Array, Array, Array]:
+    """Rows dealt into tiles of one cluster each: its code, its rows, and the filled places."""
+    lengths = jnp.bincount(codes, length=size)
+    counts = -(-lengths // height)
+    tiles = jnp.arange(len(codes) // height + size)
+    owners = jnp.repeat(jnp.arange(size), counts, total_repeat_length=len(tiles))
+    first_tiles, first_rows = ((jnp.cumsum(x) - x)[owners, None] for x in (counts, lengths))
+    places = (tiles[:, None] - first_tiles) * height + jnp.arange(height)
+    members = jnp.argsort(codes).at[first_rows + places].get(mode="clip")
+    return owners, members, places < lengths[owners, None]
 
 
 @Kernel
