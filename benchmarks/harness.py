@@ -62,7 +62,10 @@ def regression_data(*shape: int, noise: float = 1, order: str = "C") -> tuple[An
 
 def timed(call: Call) -> tuple[float, Any]:
     start = time.perf_counter()
-    result = jax.block_until_ready(call())
+    result = call()
+    # Only where needed: on NumPy arrays this would add a tenth to the briefest calls.
+    if not isinstance(result, tuple) or not isinstance(result[0], np.ndarray | np.generic):
+        jax.block_until_ready(result)
     return time.perf_counter() - start, result
 
 

@@ -1,5 +1,7 @@
 """One small fit, one tall fit, and stacked fits."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +14,25 @@ def with_ones(X):
     return np.concatenate([np.ones((*X.shape[:-1], 1)), X], axis=-1)
 
 
+def through(interface, call, *arrays):
+    """`call` on NumPy arrays, on JAX arrays of either precision, or inside `jit`."""
+    if interface == "numpy":
+        return lambda: call(*arrays)
+    if interface == "float32":
+        return functools.partial(call, *(jnp.asarray(array, np.float32) for array in arrays))
+    return in_float64(jax.jit(call) if interface == "jit" else call, *arrays)
+
+
+def tolerances(interface):
+    return {"rtol": 1e-3, "atol": 1e-4} if interface == "float32" else {"rtol": 1e-6}
+
+
 def ours(X, y, interface="numpy"):
     def call(X, y):
         fit = rx.ols(X, y)
         return fit.coef, fit.se, fit.r2
 
-    if interface == "numpy":
-        return lambda: call(X, y)
-    return in_float64(jax.jit(call) if interface == "jit" else call, X, y)
+    return through(interface, call, X, y)
 
 
 def in_float64(function, *arrays):
@@ -34,7 +47,7 @@ def in_float64(function, *arrays):
 
 
 def describe(n, k, **others):
-    shown = {name: v for name, v in others.items() if v not in (1, "C", "numpy")}
+    shown = {name: v for name, v in others.items() if v not in (1, "C", "numpy", "classical")}
     return ", ".join([f"n={n:,}", f"k={k}", *(f"{name}={v}" for name, v in shown.items())])
 
 
@@ -98,56 +111,78 @@ def plain_jax(X, y):
 
 def stacked(models=20_000, n=100, k=5, noise=1, order="C", interface="numpy"):
     X, y = regression_data(models, n, k, noise=noise, order=order)
+    # The slower peers fit only some of a large batch.
+    few = min(models, 20_000, max(1, int(2e9 / (n * (k + 20) ** 2))))
     peers = [
-        Peer("polars-ds", lambda: polars_ds_report(X, y), 40),
+        Peer("polars-ds", lambda: polars_ds_report(X[:few], y[:few]), 40, few / models),
         Peer("tuned NumPy", lambda: tuned_numpy(X, y), 2),
-        Peer("plain JAX", lambda: plain_jax(X, y), 10),
+        Peer("plain JAX", lambda: plain_jax(X[:few], y[:few]), 10, few / models),
     ]
     size = f"{models:,} of {describe(n, k, noise=noise, order=order, interface=interface)}"
-    return Contest(size, ours(X, y, interface), peers, rtol=1e-6)
+    return Contest(size, ours(X, y, interface), peers, **tolerances(interface))
 
 
 def tall(n=2_000_000, k=20, noise=1, order="C", interface="numpy"):
     X, y = regression_data(n, k, noise=noise, order=order)
     size = describe(n, k, noise=noise, order=order, interface=interface)
     peers = [Peer("polars-ds", lambda: polars_ds_report(X, y), 4)]
-    return Contest(size, ours(X, y, interface), peers, rtol=1e-6)
+    return Contest(size, ours(X, y, interface), peers, **tolerances(interface))
 
 
-def small(n=100, k=4):
+def small(n=100, k=4, cov="classical", condition=1, interface="numpy"):
     X, y = regression_data(n, k)
+    X += (condition - 1) * X[:, :1]
 
-    def call():
-        fit = rx.ols(X, y)
+    def call(X, y):
+        fit = rx.ols(X, y, cov=cov)
         return fit.coef, fit.se, fit.r2, fit.p
 
     def statsmodels():
         from statsmodels.regression.linear_model import OLS
 
+        kind = "nonrobust" if cov == "classical" else cov
+
         def call():
-            fit = OLS(y, with_ones(X), hasconst=True).fit()
+            fit = OLS(y, with_ones(X), hasconst=True).fit(cov_type=kind, use_t=True)
             return fit.params, fit.bse, fit.rsquared, fit.pvalues
 
         return call
 
-    return Contest(describe(n, k), call, [Peer("statsmodels", statsmodels, 2)])
+    size = describe(n, k, cov=cov, condition=condition, interface=interface)
+    peers = [Peer("statsmodels", statsmodels, 2)]
+    return Contest(size, through(interface, call, X, y), peers, **tolerances(interface))
 
 
-OTHER_INPUTS = [{"order": "F"}, {"noise": 0.001}, {"interface": "jax"}, {"interface": "jit"}]
+INTERFACES = [{"interface": name} for name in ("jax", "jit", "float32")]
+OTHER_INPUTS = [{"order": "F"}, {"noise": 0.001}, *INTERFACES]
 
 JOBS = [
     Job(
-        "one small fit", small, [{"n": 10}, {"n": 1000}, {"k": 1}, {"k": 50}, {"n": 1000, "k": 200}]
+        "one small fit",
+        small,
+        [
+            {"n": 20},
+            {"n": 1000},
+            {"k": 1},
+            {"k": 50},
+            {"n": 1000, "k": 200},
+            {"n": 2000, "k": 500},
+            {"cov": "HC3"},
+            {"condition": 100},
+            *INTERFACES,
+        ],
     ),
     Job(
         "one tall fit",
         tall,
         [
+            {"n": 20_011},
             {"n": 200_000},
             {"n": 10_000_000},
             {"k": 1},
             {"n": 999_983, "k": 50},
             {"n": 100_003, "k": 200},
+            {"n": 50_021, "k": 500},
             *OTHER_INPUTS,
         ],
     ),
@@ -155,8 +190,10 @@ JOBS = [
         "stacked fits",
         stacked,
         [
+            {"models": 10},
             {"models": 2000},
             {"models": 200_000},
+            {"models": 1_000_000, "n": 20, "k": 2},
             {"models": 19_997, "n": 97, "k": 1},
             {"models": 997, "n": 300, "k": 50},
             {"models": 53, "n": 1000, "k": 200},

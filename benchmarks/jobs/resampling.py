@@ -10,7 +10,7 @@ from scipy import stats
 
 import regrax as rx
 from benchmarks.harness import Contest, Job, Peer, regression_data
-from benchmarks.jobs.fits import describe, in_float64, with_ones
+from benchmarks.jobs.fits import INTERFACES, describe, in_float64, through, with_ones
 
 ENDS = (0.025, 0.975)
 
@@ -30,9 +30,7 @@ def our_bootstrap(X, y, count, interface="numpy", **options):
         bounds = boot.conf_int()
         return boot.se, bounds[:, 1] - bounds[:, 0]
 
-    if interface == "numpy":
-        return lambda: call(X, y)
-    return in_float64(jax.jit(call) if interface == "jit" else call, X, y)
+    return through(interface, call, X, y)
 
 
 def scipy_bootstrap(samples, statistic, count, batch=100):
@@ -314,11 +312,14 @@ JOBS = [
             {"k": 1},
             {"k": 50},
             {"k": 200, "count": 1000},
-            {"interface": "jax"},
-            {"interface": "jit"},
+            {"n": 20, "k": 1, "count": 999},
+            {"n": 200_003, "count": 500},
+            *INTERFACES,
         ],
     ),
-    Job("pairs bootstrap, studentized", studentized, [{"n": 100, "k": 3}]),
+    Job(
+        "pairs bootstrap, studentized", studentized, [{"n": 100, "k": 3}, {"k": 50, "count": 1000}]
+    ),
     *map(other_scheme, SCHEMES),
     Job(
         "stationary block bootstrap",

@@ -88,12 +88,24 @@ def unit_scale(size: Array) -> Array:
     return jnp.ldexp(jnp.ones_like(size), jnp.clip(-exponent, -limit, limit))
 
 
-def split_length(vectors: Array) -> tuple[Array, Array]:
-    """Directions and lengths along the last axis, without squaring anything huge or tiny."""
+def _moderated(vectors: Array) -> tuple[Array, Array, Array]:
+    """The vectors over their largest entries, their lengths then, and those entries."""
     xp = namespace(vectors)
     largest = xp.max(abs(vectors), axis=-1, keepdims=True, initial=0)
     if xp is jnp:
         largest = jax.lax.stop_gradient(largest)
     moderate = vectors * divide(1.0, largest)
-    length = root(xp.sum(moderate * moderate, axis=-1, keepdims=True))
-    return moderate * divide(1.0, length), (length * largest)[..., 0]
+    square = xp.sum(moderate * moderate, axis=-1)
+    return moderate, root(square), largest[..., 0]
+
+
+def length_of(vectors: Array) -> Array:
+    """Lengths along the last axis, without squaring anything huge or tiny."""
+    _, length, largest = _moderated(vectors)
+    return length * largest
+
+
+def split_length(vectors: Array) -> tuple[Array, Array]:
+    """Directions and lengths along the last axis."""
+    moderate, length, largest = _moderated(vectors)
+    return moderate * divide(1.0, length)[..., None], length * largest

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, Tree, namespace
+from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
 from regrax.core.chunking import Schedule, Work, fits_one_block, map_chunks
 from regrax.core.feeding import progress_bar
 from regrax.core.staging import Kernel, attempt, rearrangement
@@ -72,6 +72,8 @@ def over_models(
     shape = data.shape()
     size = data.model_bytes() if model_bytes is None else model_bytes
     small = compiled or fits_one_block((data.tree, shared), size)
+    if schedule.one_by_one:
+        small = is_traced((data.tree, shared))
     small |= schedule.mesh is not None and math.prod(shape) > 1
 
     def alone(model: Tree) -> Tree:
@@ -102,7 +104,7 @@ def share_schedule(
     """Schedules for a batch and for the work within each model; only one may use the mesh."""
     if math.prod(data.shape()) > 1 and fits_one_block((data.tree, shared), model_bytes):
         return Schedule(None, schedule.mesh, schedule.progress), Schedule(schedule.batch_size)
-    return Schedule(), schedule
+    return Schedule(one_by_one=schedule.mesh is not None), schedule
 
 
 def in_one_call(function: Callable[..., Tree], model: Tree, *shared: Tree) -> Tree:

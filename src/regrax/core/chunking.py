@@ -48,6 +48,8 @@ class Schedule:
     batch_size: int | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
+    # The mesh serves the work within each model, which therefore runs one compiled call at a time.
+    one_by_one: bool = False
 
 
 class Work(NamedTuple):
@@ -71,6 +73,15 @@ class Work(NamedTuple):
 
     def block(self, on_cpu: bool) -> int:
         return self.step(on_cpu) * ((self.steps_per_block or _CPU_STEPS_PER_BLOCK) if on_cpu else 1)
+
+    def summed_block(self, on_cpu: bool) -> int:
+        """One size for all long sums, so that they share code. Short ones are shared out evenly."""
+        step, workers = self.step(on_cpu), self.workers(on_cpu)
+        steps = max(1, _CPU_STEP_BYTES * _CPU_STEPS_PER_BLOCK // max(1, step * self.item_bytes))
+        block = min(self.block(on_cpu), step * steps)
+        if not on_cpu or self.count <= step or self.count > 8 * workers * block:
+            return block
+        return _rounded_size(-(-self.count // _round_up(-(-self.count // block), workers)))
 
     def workers(self, on_cpu: bool) -> int:
         """How many threads feed blocks."""
@@ -162,8 +173,9 @@ def sum_chunks(
     None or marks the items that no earlier chunk has counted.
     """
     on_cpu = runs_on_cpu((items, shared))
-    step, size = max(work.step(on_cpu), 4 * halo), max(work.block(on_cpu), 4 * halo)
+    step, workers = max(work.step(on_cpu), 4 * halo), work.workers(on_cpu)
     options = {"function": function, "step": step, "halo": halo}
+    size = max(work.summed_block(on_cpu), 4 * halo)
     if is_traced((items, shared)) or work.count <= size:
         return _rounded(_sum_block(None, items, shared, size=work.count, **options))
 
@@ -174,7 +186,7 @@ def sum_chunks(
     def run(index: int) -> Tree:
         return feed.run(np.int32(repeats[index]), starts[index], size, size=size, **options)
 
-    totals = in_order(run, range(len(starts)), work.workers(on_cpu))
+    totals = in_order(run, range(len(starts)), workers)
     with np.errstate(all="ignore"):
         return _rounded(functools.reduce(_add, totals))
 
@@ -336,5 +348,8 @@ def fits_one_block(tree: Tree, size_in_bytes: int) -> bool:
 
 def bucket(count: int) -> int:
     """A size just above `count` that many counts share, and with it their compiled code."""
-    power = 1 << max(count - 1, 31).bit_length()
-    return power if power <= 8192 else _round_up(count, power // 8)
+    return 1 << max(count - 1, 31).bit_length() if count <= 8192 else _rounded_size(count)
+
+
+def _rounded_size(count: int) -> int:
+    return _round_up(count, 1 << max((count - 1).bit_length() - 3, 0))

@@ -54,11 +54,14 @@ class Design(NamedTuple):
     plain: Array
     status: Array
 
-    def basis(self, model: Model) -> Array:
-        """`transform`, with zeros for the columns that take no part in the fit."""
+    def fitted(self, model: Model) -> Array:
+        """Which columns take part in the fit."""
         position = jnp.arange(len(self.aliased))
-        fitted = ~self.aliased & (model.intercept | (position < len(position) - 1))
-        return jnp.where(fitted, self.transform, 0)
+        return ~self.aliased & (model.intercept | (position < len(position) - 1))
+
+    def basis(self, model: Model) -> Array:
+        """`transform`, with zeros for the other columns."""
+        return jnp.where(self.fitted(model), self.transform, 0)
 
     def total_mass(self, model: Model) -> Array:
         return self.sums[0 if model.intercept else -1]
@@ -71,7 +74,12 @@ class Design(NamedTuple):
 
     def condition(self, lengths: Array, model: Model) -> Array:
         """The largest ratio of a basis vector's ingredients to the vector."""
-        return jnp.sqrt(jnp.max(jnp.sum((self.basis(model) * lengths[:, None]) ** 2, axis=0)))
+        return jnp.sqrt(jnp.max(jnp.where(self.fitted(model), _spread(self.transform, lengths), 0)))
+
+
+def _spread(transform: Array, lengths: Array) -> Array:
+    """The sum of squares of each new column's ingredients."""
+    return jnp.sum((transform * lengths[:, None]) ** 2, axis=0)
 
 
 def rounding_level(transform: Array, raw_lengths: Array) -> Array:
@@ -92,7 +100,7 @@ def _orthonormalise(design: Design, gram: Array, model: Model, *, first: bool = 
     stretch = jnp.where(aliased, 1, divide(1.0, root(jnp.maximum(swept.pivots, resolution))))
     change = swept.residualiser * stretch
     transform = change if first else design.transform @ change
-    amplification = jnp.sum(change * change * squares[:, None], axis=0)
+    amplification = _spread(change, design.lengths if first else root(squares))
     good = swept.usable & (amplification <= tolerated_amplification(gram))
     good &= rounding_level(transform, raw_lengths) < 1
     settled = jnp.all(good if first else good | aliased)

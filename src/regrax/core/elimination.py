@@ -78,7 +78,12 @@ def _sweep_batches(grams: Array, floors: Array) -> Array:
     if 1 < grams.shape[-1] < len(grams) // 2:
         singly = jax.vmap(_sweep_lanes, -2, -2)
         return singly(grams[..., None], floors[..., None])[..., 0]
-    return _sweep_lanes(grams, floors)
+    lanes = grams.shape[-1]
+    if lanes % 128:
+        return _sweep_lanes(grams, floors)
+    # Entries this far apart would compete for the same few lines of the cache.
+    longer = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 8)]) for x in (grams, floors))
+    return _sweep_lanes(*longer)[..., :lanes]
 
 
 @_sweep_batches.def_vmap

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import math
 import os
 import sys
@@ -18,13 +19,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, Constant, Tree, namespace
-from regrax.core.packing import to_device
+from regrax.core.arrays import Array, Constant, Tree, holds_jax, namespace
+from regrax.core.host import calling_thread
 from regrax.core.staging import Kernel
 
 _SECONDS_BEFORE_PROGRESS = 1
 _STAGING_BYTES = 1 << 24
 _ALIGNMENT = 64
+# A shared array of this size is quicker to send with every block than to place once.
+_MOST_RESENT_BYTES = 1 << 16
 _EMBEDDED_BYTES = range(1 << 18, 1 << 31)
 
 
@@ -89,13 +92,19 @@ class Feed:
     def __init__(
         self, kernel: Kernel, items: Tree, shared: Tree, on_cpu: bool, spread: bool = False
     ) -> None:
-        on_device = not on_cpu and namespace(items, shared) is jnp
-        self.on_cpu = on_cpu
-        self.kernel = kernel.on_device if on_device else kernel.to_host
+        self.on_cpu, self.in_place = on_cpu, on_cpu and not spread
+        place = calling_thread() if self.in_place and not holds_jax(shared) else None
+        self.kernel: Callable[..., Tree] = functools.partial(kernel.to_host, place)
+        if not on_cpu and holds_jax((items, shared)):
+            self.kernel = kernel.on_device
         # On the CPU a JAX array is host memory, and NumPy slices it without a copy.
         self.items = jax.tree.map(np.asarray, items) if on_cpu else items
-        self.in_place = on_cpu and not spread
-        self.shared = shared if spread else to_device(shared)
+
+        def placed(leaf: Array) -> Array:
+            resent = spread or (on_cpu and getattr(leaf, "nbytes", 0) <= _MOST_RESENT_BYTES)
+            return leaf if resent else jax.device_put(leaf, place)
+
+        self.shared = jax.tree.map(placed, shared)
 
     def run(self, first: Array, start: int, length: int, /, **options: Any) -> Tree:
         def cut(leaf: Array) -> Tree:
@@ -116,6 +125,11 @@ class Feed:
 _thread = threading.local()
 
 
+def _aligned(size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
 @contextlib.contextmanager
 def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
     """Copies chunks to aligned memory that this thread keeps, which XLA then reads in place.
@@ -123,8 +137,7 @@ def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
     JAX's own copy of an unaligned array takes two to four times as long.
     """
     memory = vars(_thread).pop("memory", None)
-    memory = np.empty(_STAGING_BYTES, np.uint8) if memory is None else memory
-    used = -memory.ctypes.data % _ALIGNMENT
+    memory, used = _aligned(_STAGING_BYTES) if memory is None else memory, 0
 
     def stage(chunk: Array, spare: int = 0) -> Array:
         """A flat chunk may be given `spare` entries at its end, which hold anything."""
@@ -132,10 +145,11 @@ def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
         shape, size = (len(chunk) + spare, *chunk.shape[1:]), chunk.nbytes + spare * chunk.itemsize
         if not spare and chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0:
             return chunk
-        if used + size > capacity:
-            return np.pad(chunk, (0, spare)) if spare else np.ascontiguousarray(chunk)
-        staged = np.ndarray(shape, chunk.dtype, memory, used)
-        used += size + -size % _ALIGNMENT
+        if used + size <= capacity:
+            staged = np.ndarray(shape, chunk.dtype, memory, used)
+            used += size + -size % _ALIGNMENT
+        else:
+            staged = np.ndarray(shape, chunk.dtype, _aligned(size))
         np.copyto(staged[: len(chunk)], chunk)
         return staged
 
@@ -193,10 +207,15 @@ def in_order(run: Callable[[Any], Tree], blocks: Iterable[Any], workers: int) ->
 
     pending: deque[Future[Tree]] = deque()
     try:
-        for block in blocks:
+        blocks = iter(blocks)
+        first = deque(itertools.islice(blocks, workers + 1))
+        # With a block for each thread at most, this one takes its share: waking it would be slow.
+        own = [first.popleft()] if 0 < len(first) <= workers else []
+        for block in itertools.chain((first.popleft() for _ in range(len(first))), blocks):
             pending.append(_pool(workers, os.getpid()).submit(run_as_caller, block))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
+        yield from map(run, own)
         while pending:
             yield pending.popleft().result()
     finally:

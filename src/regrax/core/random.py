@@ -76,6 +76,11 @@ def histogram(draws: Array, size: int, dtype: Any, amounts: Array = 1) -> Array:
             return jax.vmap(functools.partial(_add_at, size=size), axes)(draws, amounts), True
         offsets = jnp.arange(members, dtype=np.int32)[:, None] * np.int32(size)
         places, amounts = jnp.broadcast_arrays(draws.astype(np.int32) + offsets, amounts)
+        if places.shape[1] < members:
+            # The longer axis goes last, where the generator that feeds this is vectorised.
+            places, amounts = places.T, amounts.T
+        else:
+            places = jax.lax.optimization_barrier(places)
         joined = histogram(places.ravel(), members * size, dtype, amounts.ravel())
         return joined.reshape(members, size), True
 

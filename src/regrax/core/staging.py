@@ -60,14 +60,14 @@ class Kernel:
         self.on_device = jax.jit(precise, static_argnames=constants)
         self._for_host = for_host
 
-    def to_host(self, *args: Any, **kwargs: Any) -> Any:
-        """NumPy out, wherever the arguments lie."""
-        return self._for_host(None)(*args, **kwargs).fetch()
+    def to_host(self, place: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """NumPy out, from running under the sharding `place`, or where the arguments lie."""
+        return self._for_host(place)(*args, **kwargs).fetch()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if holds_jax(args):
             return self.on_device(*args, **kwargs)
-        return self._for_host(host.calling_thread())(*args, **kwargs).fetch()
+        return self.to_host(host.calling_thread(), *args, **kwargs)
 
 
 class BriefKernel:

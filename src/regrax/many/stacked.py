@@ -11,7 +11,7 @@ import numpy as np
 
 from regrax.core.arrays import Array, Tree, holds_jax, leaves, namespace, static
 from regrax.core.batching import Batched, Shape, over_models, share_schedule
-from regrax.core.chunking import Schedule, Work, bucket, bytes_per_item, fits_one_block, map_chunks
+from regrax.core.chunking import Schedule, Work, bucket, bytes_per_item, map_chunks
 from regrax.core.contrasts import Robust
 from regrax.core.design import Design
 from regrax.core.host import as_one_function, lies_on_host
@@ -24,6 +24,7 @@ from regrax.core.status import UNFINISHED
 from regrax.inference.scores import Covariance, Fitted, fitted_of
 
 _MOST_BRIEF_ENTRIES = 1 << 14
+_MOST_PADDED_BYTES = 1 << 21
 
 
 @static
@@ -92,14 +93,15 @@ def _fit_small(data: Data, method: Method) -> Estimate:
 
 
 def _is_brief(data: Data) -> bool:
-    return data.rows.X.size <= _MOST_BRIEF_ENTRIES and BriefKernel.is_available()
+    return data.rows.X.size + len(data.rows.X) <= _MOST_BRIEF_ENTRIES and BriefKernel.is_available()
 
 
 def _fit_single(data: Data, method: Method) -> Estimate:
     if not holds_jax(data):
-        if fits_one_block(None, sum(leaf.nbytes for leaf in leaves(data))):
+        if 8 * (data.rows.X.size + len(data.rows.X)) <= _MOST_PADDED_BYTES:
             return _fit_small(data, method)
-    elif lies_on_host(data) and _is_brief(data):
+        return fit_one(data, method, refine=None)
+    if lies_on_host(data) and _is_brief(data):
         on_host = data._replace(rows=padded(data.rows, method.model.real))
         fit = _fit_briefly(jax.tree.map(np.asarray, on_host), method).to_device()
         if np.asarray(fit.status) < UNFINISHED:

@@ -15,15 +15,9 @@ from regrax.inference.autocorrelated import Autocorrelated
 from regrax.inference.clustered import Clustered
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inference.scores import Covariance
+from regrax.many.paired import outer_products, stored_products
 from regrax.many.sums import symmetric
-from regrax.resampling.sample import (
-    Refit,
-    Sample,
-    Totals,
-    outer_products,
-    reweighted,
-    stored_products,
-)
+from regrax.resampling.sample import Refit, Sample, Totals, reweighted
 from regrax.resampling.scheme import Groups, Resampled, cluster_robust, row_robust
 
 KINDS = ("circular", "moving", "stationary")
@@ -166,15 +160,16 @@ def _geometric(mean: Array, means: tuple[int, int], key: Array, index: Array, co
     survival = (1 - 1 / np.arange(means[0], means[1] + 1))[:, None] ** (2.0 ** np.arange(digits))
     factors = jnp.asarray((survival * 2.0**32).astype(np.uint32))[mean - means[0]]
     fractions = random.words(~key, index, count)[0]
-    lengths, chances = jnp.ones(count, np.int32), jnp.full(count, 2**32 - 1, np.uint32)
-    for digit in reversed(range(digits)):
-        further = random.high_word(chances, factors[digit])
+
+    def try_digit(state: tuple[Array, Array], digit: tuple[Array, Array]) -> tuple[Any, None]:
+        (lengths, chances), (factor, worth) = state, digit
+        further = random.high_word(chances, factor)
         reached = fractions < further
-        lengths, chances = (
-            lengths + reached * np.int32(2**digit),
-            jnp.where(reached, further, chances),
-        )
-    return lax.optimization_barrier(lengths)
+        return (lengths + reached * worth, jnp.where(reached, further, chances)), None
+
+    start = jnp.ones(count, np.int32), jnp.full(count, 2**32 - 1, np.uint32)
+    worths = 2 ** np.arange(digits, dtype=np.int32)
+    return lax.scan(try_digit, start, (factors, worths), reverse=True)[0][0]
 
 
 def automatic_length(series: Array, stationary: bool) -> Array:

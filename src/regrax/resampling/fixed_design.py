@@ -12,8 +12,9 @@ from regrax.core.arrays import Array, divide, root, static
 from regrax.core.contrasts import Robust
 from regrax.inference.clustered import Clustered
 from regrax.inference.scores import Covariance
+from regrax.many.paired import stored_products
 from regrax.resampling.multipliers import leading_multipliers, multipliers
-from regrax.resampling.sample import Refit, Sample, perturbed, stored_products
+from regrax.resampling.sample import Refit, Sample, perturbed
 from regrax.resampling.scheme import Groups, cluster_grams, cluster_robust, row_robust
 from regrax.resampling.slots import Layout, Slots, slots_of
 

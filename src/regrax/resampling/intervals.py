@@ -13,7 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, blank, divide, holds_jax, namespace, split_length
+from regrax.core.arrays import (
+    Array,
+    Tree,
+    blank,
+    divide,
+    holds_jax,
+    length_of,
+    namespace,
+    split_length,
+)
 from regrax.core.distributions import special
 from regrax.core.staging import rearrangement
 
@@ -78,7 +87,11 @@ def _normal(xp: Any) -> Any:
 
 
 def _count(values: Array) -> Array:
-    return (values == values).sum(axis=-1).astype(values.dtype)
+    known = values == values
+    if not holds_jax(values) and known.all():
+        # NumPy adds up booleans slowly.
+        return np.full(values.shape[:-1], values.shape[-1], values.dtype)
+    return known.sum(axis=-1).astype(values.dtype)
 
 
 class Moments(NamedTuple):
@@ -95,7 +108,7 @@ def _moments(replicates: Replicates) -> Moments:
         return values if complete else xp.where(errors == errors, values, 0)
 
     bias = divide(known(errors).sum(axis=-1), count)
-    se = split_length(known(errors - bias[..., None]))[1] / xp.sqrt(xp.maximum(count - 1, 1))
+    se = length_of(known(errors - bias[..., None])) / xp.sqrt(xp.maximum(count - 1, 1))
     unknown = replicates.estimate != replicates.estimate
     return Moments(blank(unknown | (count < 1), bias), blank(unknown | (count < 2), se))
 

@@ -13,14 +13,8 @@ from regrax.core.rows import Rows
 from regrax.inference.clustered import Clustered
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inference.scores import Covariance
-from regrax.resampling.sample import (
-    Refit,
-    Sample,
-    Totals,
-    reweighted,
-    stored_products,
-    weighted_gram,
-)
+from regrax.many.paired import stored_products, weighted_gram
+from regrax.resampling.sample import Refit, Sample, Totals, reweighted
 from regrax.resampling.scheme import (
     Groups,
     Resampled,

@@ -7,19 +7,11 @@ sum of the rows' outer products, which is near the identity and so is solved acc
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from regrax.core.arrays import Array, by_precision, divide, epsilon, root, split_length
-from regrax.core.chunking import Work, map_chunks, sum_chunks
 from regrax.core.elimination import Elimination, eliminate
-from regrax.core.rows import products
 from regrax.core.statistics import Summary
 from regrax.inference.scores import Scores, leverage_margin
-from regrax.many.sums import symmetric
-
-# Outer products are kept for all rows up to this size, and formed a tile at a time beyond it.
-_MOST_STORED_BYTES = 1 << 26
-_ROWS_PER_TILE = 256
 
 
 class Sample(NamedTuple):
@@ -46,66 +38,6 @@ def sample_of(scores: Scores, summary: Summary) -> Sample:
     weights = jnp.where(present, scores.weights, 1)
     joint = jnp.where(present, joint * jnp.sqrt(weights), 0)
     return Sample(summary, joint, length, scores.counts, jnp.log(weights), scores.error)
-
-
-def outer_products(columns: Array) -> Array:
-    """(m, n) columns give the m (m + 1) / 2 distinct products in each row."""
-    left, right = np.triu_indices(len(columns))
-    return columns[left] * columns[right]
-
-
-def stored_products(columns: Array) -> Array:
-    size = columns.size * (len(columns) + 1) // 2 * columns.dtype.itemsize
-    return outer_products(columns) if size <= _MOST_STORED_BYTES else None
-
-
-def weighted_gram(columns: Array, stored: Array, weights: Array) -> Array:
-    """Under `vmap` over `weights`, this is one large product instead of many small ones."""
-    if stored is not None:
-        return symmetric(stored @ weights.astype(columns.dtype))
-    return symmetric(sum_chunks(_tile_gram, _tiles(columns), (columns.T, weights)))
-
-
-def _tiles(columns: Array) -> Work:
-    m, n = columns.shape
-    return Work(n, m * m * columns.dtype.itemsize // 2, efficient_step=_ROWS_PER_TILE)
-
-
-def _tile_forms(_positions: Array, rows: Array, form: Array, *, refine: bool) -> Array:
-    return form @ outer_products(rows.T)
-
-
-def _tile_gram(fresh: Array, tile: tuple[Array, Array]) -> Array:
-    rows, weights = tile
-    weights = weights if fresh is None else jnp.where(fresh, weights, 0)
-    return outer_products(rows.T) @ weights.astype(rows.dtype)
-
-
-class Rebased(NamedTuple):
-    """A resample's own orthonormal basis, `change.T @ columns`, formed only if it must be."""
-
-    columns: Array
-    stored: Array
-    # None where the resample has the design of the sample.
-    change: Array
-
-    @property
-    def values(self) -> Array:
-        return self.columns if self.change is None else self.change.T @ self.columns
-
-    def squared_lengths(self) -> Array:
-        if self.change is None:
-            return jnp.sum(self.values**2, axis=0)
-        left, right = np.triu_indices(len(self.change))
-        form = products(self.change, self.change)[left, right]
-        form *= np.where(left == right, 1, 2).astype(form.dtype)
-        if self.stored is not None:
-            return form @ self.stored
-        return map_chunks(_tile_forms, _tiles(self.columns), self.columns.T, form, refine=False)
-
-    def gram(self, weights: Array) -> Array:
-        gram = weighted_gram(self.columns, self.stored, weights)
-        return gram if self.change is None else self.change.T @ gram @ self.change
 
 
 class Totals(NamedTuple):

@@ -12,7 +12,8 @@ from regrax.core.rows import Rows
 from regrax.inference.clustered import Clustered, ClusterSums
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inference.scores import Covariance, Scores
-from regrax.resampling.sample import Rebased, Refit, Sample
+from regrax.many.paired import Rebased
+from regrax.resampling.sample import Refit, Sample
 
 
 class Groups(NamedTuple):

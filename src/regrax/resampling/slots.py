@@ -62,6 +62,8 @@ class Slots(NamedTuple):
         return lax.optimization_barrier(first + random.below(length, largest, pair))
 
     def pick(self, slots: Array, pair: tuple[Array, Array]) -> Array:
+        if self.layout.plain:
+            return random.below(self.layout.size, self.layout.size, pair)
         return self.owner(self.pick_slot(slots, pair))
 
     def accumulate(self, term: Callable[[Array, Array], Tree]) -> Tree:
