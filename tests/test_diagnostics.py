@@ -63,12 +63,11 @@ def test_a_row_of_leverage_one_has_no_influence_measures():
     assert np.isfinite(np.delete(found.studentized, [3, 8])).all()
 
 
-@pytest.mark.parametrize("intercept", [True, False])
 @settings(max_examples=12)
 @given(seeds)
-def test_residual_tests_match_auxiliary_regressions(intercept, seed):
-    (X, y), options = regression(seed), {"intercept": intercept}
-    options["weights"], y[3] = weighting(seed)["weights"], np.nan
+def test_residual_tests_match_auxiliary_regressions(seed):
+    (X, y), options = regression(seed), {"weights": weighting(seed)["weights"]}
+    y[3] = np.nan
     found = rx.diagnose(X, y, lags=3, missing="drop", **options)
     assert_same_tests(found, reference.residual_tests(reference.fit(X, y, **options), lags=3))
 

@@ -147,6 +147,14 @@ def test_a_device_without_float64_gives_centred_float32_numpy_results(no_float64
     assert_allclose(fit.p[1], expected.p[1], 1e-4)
 
 
+def test_a_stream_keeps_the_precision_of_its_first_chunk(no_float64):
+    fit = rx.ols_stream([(x[1:], y[1:]), (x[:1] + 1e-20, y[:1])])
+    assert fit.coef.dtype == np.float32
+    assert_allclose(fit.t, COEF / SE, 1e-5)
+    with pytest.raises(ValueError, match="outside the range of float32"):
+        rx.ols_stream([(x[1:], y[1:]), (x[:1] + 1e50, y[:1])])
+
+
 def test_an_outlier_does_not_move_the_origin(no_float64):
     fit = rx.ols(np.r_[x / 7, 1e9], np.r_[y, 0], weights=np.arange(7) < 6)
     assert fit.coef.dtype == np.float32

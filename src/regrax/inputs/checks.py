@@ -74,7 +74,7 @@ def broadcasts(name: str, batch: tuple[int, ...], *shapes: tuple[int, ...]) -> t
     except ValueError:
         raise ValueError(
             f"The leading axes of {name}, {' and '.join(map(str, shapes))}, do not broadcast "
-            f"with the batch, {batch}."
+            f"with the batch of fits, {batch}."
         ) from None
 
 

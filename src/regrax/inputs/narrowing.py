@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.core.arrays import Array, namespace
-from regrax.core.rows import Rows
+from regrax.core.rows import Data, Rows
 from regrax.core.staging import rearrangement
+from regrax.inputs.precision import FLOAT32, FLOAT64, Precision
 
 _LIMITS = np.finfo(np.float32)
-_LARGEST_EXACT_COUNT = 2**24
 # A size within 2^±48 can be squared and summed over 2^31 observations.
 _SQUARABLE_EXPONENT = 48
 # How many times its spread a column may lie from 0. X's origin is itself a float32, and y's
@@ -20,7 +20,18 @@ _MOST_X_OFFSET, _MOST_Y_OFFSET = 2.0**32, 2.0**12
 _ROWS_FOR_ORIGIN = 1024
 
 
-def suits_float32(rows: Rows, candidates: Array, centre: bool) -> bool:
+def on_narrow_device(rows: Rows, candidates: Array, centre: bool, mesh: Any) -> Precision:
+    """For host data on a device without float64: float32 if that will do, and else the CPU."""
+    suits = _suits_float32(rows, candidates, centre)
+    if not suits and mesh is not None:
+        raise ValueError(
+            "These data need float64, which the devices of the mesh lack. Change their units or "
+            "offsets, or leave mesh out, so that the CPU fits them."
+        )
+    return Precision(FLOAT32 if suits else FLOAT64, "host", on_narrow_device=True)
+
+
+def _suits_float32(rows: Rows, candidates: Array, centre: bool) -> bool:
     """Whether host data keep their digits in float32, and their statistics stay in its range."""
     matrices = [rows.X] if candidates is None else [rows.X, candidates]
     x = np.append([_exponents(matrix, -2, centre, _MOST_X_OFFSET) for matrix in matrices], 0)
@@ -61,9 +72,21 @@ def _changed_counts(frequencies: Array) -> Array:
         return frequencies[(narrow != frequencies) & (narrow == np.floor(narrow))]
 
 
+def narrowed_data(rows: Rows, real: Any, centre: bool) -> Data:
+    """X and y in a type that widens to `real`, and any weights and frequencies in `real` itself."""
+    X, y, weights, frequencies, keep, _ = rows
+    x_origin = y_origin = None
+    if real != FLOAT64:
+        _check_masses(rows)
+        X, x_origin = narrowed("X", X, -2, real, centre)
+        y, y_origin = narrowed("y", y, -1, real, centre)
+    rows = Rows(X, y, _as_real(weights, real), _as_real(frequencies, real), keep)
+    return Data(rows, x_origin, y_origin)
+
+
 def narrowed(name: str, values: Array, axis: int, real: Any, centre: bool) -> tuple[Array, Array]:
     """`values` fit for `real`, and the origin taken out along `axis` to keep its digits."""
-    if real == np.float64 or np.can_cast(values.dtype, np.float32):
+    if real == FLOAT64 or np.can_cast(values.dtype, np.float32):
         return values, None
     if isinstance(values, jax.Array):
         if centre and jnp.issubdtype(values.dtype, jnp.integer):
@@ -87,28 +110,21 @@ def _typical(values: Array, known: Array) -> Array:
     return np.asarray(origin, np.float32)
 
 
-def narrowed_weights(weights: Array, real: Any) -> Array:
-    if _is_narrowed_on_host(weights, real):
-        _check_range("weights has a value", _positive_range(abs(weights[np.isfinite(weights)])))
-    return _as_real(weights, real)
-
-
-def narrowed_frequencies(frequencies: Array, real: Any) -> Array:
-    if _is_narrowed_on_host(frequencies, real):
-        for value in _changed_counts(frequencies)[:1]:
-            raise ValueError(
-                f"frequencies has {value}, which would be rounded in float32, in which this call "
-                f"is computed. It holds whole numbers up to {_LARGEST_EXACT_COUNT:,}. Use float64."
-            )
-    return _as_real(frequencies, real)
-
-
-def _is_narrowed_on_host(values: Array, real: Any) -> bool:
-    return real != np.float64 and isinstance(values, np.ndarray)
+def _check_masses(rows: Rows) -> None:
+    if isinstance(rows.weights, np.ndarray):
+        sizes = abs(rows.weights[np.isfinite(rows.weights)])
+        _check_range("weights has a value", _positive_range(sizes))
+    if isinstance(rows.frequencies, np.ndarray) and len(
+        changed := _changed_counts(rows.frequencies)
+    ):
+        raise ValueError(
+            f"frequencies has {changed[0]}, which would be rounded in float32, in which this call "
+            f"is computed. It holds whole numbers up to {2**24:,}. Use float64."
+        )
 
 
 def _as_real(values: Array, real: Any) -> Array:
-    return values if values.dtype == real else values.astype(real)
+    return values if values is None or values.dtype == real else values.astype(real)
 
 
 def _check_range(subject: str, sizes: Array) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from regrax.core.arrays import Array, Tree, holds_jax, is_traced
 from regrax.core.host import default_platform
 from regrax.core.packing import to_device
-from regrax.inputs import narrowing
 
 T = TypeVar("T")
 
@@ -72,10 +71,6 @@ def _is_host(leaf: Any) -> bool:
 def computed(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Call `function` in the precision of its arguments."""
     return Precision.of(args).run(function, *args, **kwargs)
-
-
-def narrowed(name: str, values: Array, axis: int, precision: Precision, centre: bool) -> Any:
-    return narrowing.narrowed(name, values, axis, precision.real, centre)
 
 
 def as_numbers(name: str, values: Any) -> Array:

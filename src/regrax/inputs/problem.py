@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, is_traced, namespace
+from regrax.core.arrays import Array, Tree, is_traced, leaves, namespace
 from regrax.core.batching import Batched, over_models
 from regrax.core.chunking import Schedule
 from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.core.staging import rearrangement
 from regrax.core.status import FATAL, Status
-from regrax.inputs import checks, covariances, narrowing
+from regrax.inputs import checks, covariances
 from regrax.inputs.codes import as_labels, has_label
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
-from regrax.inputs.precision import FLOAT32, FLOAT64, Precision, as_numbers
+from regrax.inputs.narrowing import narrowed_data, on_narrow_device
+from regrax.inputs.precision import Precision, as_numbers
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
 from regrax.many.stacked import Method
 
@@ -119,62 +120,49 @@ def prepare(
     outcomes: bool = False,
     beside: Array = None,
     like: Precision | None = None,
+    mask_y: bool = True,
 ) -> Problem:
     """With `outcomes`, y and any weights are (..., n, m), and the outcomes join the batch.
 
     `beside` is another matrix of the call, which counts only towards the precision. `like` is
-    the precision of earlier rows of the same model.
+    the precision of earlier rows of the same model. Without `mask_y`, dropping the rows where y
+    is missing is left to the caller.
     """
     given = {"weights": weights, "frequencies": frequencies}
     given |= covariances.cluster_columns(cov) | (extras or {})
     columns = {name: values for name, values in given.items() if values is not None}
     source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes)
     X, y, columns = _shaped(source, outcomes)
-    weights, frequencies = columns.pop("weights", None), columns.pop("frequencies", None)
-    precision = Precision.of((X, y, weights, frequencies, beside), key)
-    if columns and is_traced(columns):
-        precision = Precision.of((X, y, weights, frequencies, beside, columns), key)
+    rows = Rows(X, y, columns.pop("weights", None), columns.pop("frequencies", None))
+    precision = Precision.of((rows, beside, columns if columns and is_traced(columns) else ()), key)
     if precision.on_narrow_device and like is not None and like.on_narrow_device:
         precision = like
     elif precision.on_narrow_device:
-        suits = narrowing.suits_float32(Rows(X, y, weights, frequencies), beside, source.intercept)
-        precision = precision._replace(real=FLOAT32 if suits else FLOAT64)
-        if not suits and schedule.mesh is not None:
-            raise ValueError(
-                "These data need float64, which the devices of the mesh lack. Change their units "
-                "or offsets, or leave mesh out, so that the CPU fits them."
-            )
+        precision = on_narrow_device(rows, beside, source.intercept, schedule.mesh)
 
     if missing is None:
         missing = "drop" if source.is_table else "raise"
     drops = missing != "raise" and checks.choice("missing", missing, ("raise", "drop")) == "drop"
-    keep = None
     if drops:
-        keep = _complete_rows(X, [v for v in (y, weights, frequencies) if v is not None], columns)
-    k = X.shape[-1]
-    X, x_origin = narrowing.narrowed("X", X, -2, precision.real, source.intercept)
-    y, y_origin = narrowing.narrowed("y", y, -1, precision.real, source.intercept)
-    if weights is not None:
-        weights = narrowing.narrowed_weights(weights, precision.real)
-    if frequencies is not None:
-        frequencies = narrowing.narrowed_frequencies(frequencies, precision.real)
-    rows = Rows(X, y, weights, frequencies, keep)
-    resolved = covariances.resolve(cov, columns, rows, k + source.intercept)
+        rows = rows._replace(
+            keep=_complete_rows(rows if mask_y else rows._replace(y=None), columns)
+        )
+    data, k = narrowed_data(rows, precision.real, source.intercept), X.shape[-1]
+    resolved = covariances.resolve(cov, columns, data.rows, k + source.intercept)
     if resolved.codes is not None:
-        rows = rows._replace(labels=resolved.codes)
+        data = data._replace(rows=data.rows._replace(labels=resolved.codes))
     labels = Labels(
         k,
         source.intercept,
         source.names,
         source.response,
         resolved.description,
-        weights is not None,
+        rows.weights is not None,
         source.groups,
         source.encoding,
         source.outcomes,
     )
     method = Method(Model(source.intercept, precision.real), resolved.covariance, schedule)
-    data = Data(rows, x_origin, y_origin)
     return Problem(data, method, labels, precision, columns, drops, source.levels)
 
 
@@ -254,21 +242,21 @@ def _check_batch(X: Array, vectors: dict[str, Array]) -> None:
         raise ValueError(f"The batch has shape {batch}, so there is no model to fit.")
 
 
-def _complete_rows(X: Array, vectors: list[Array], labels: dict[str, Array]) -> Array:
+def _complete_rows(rows: Rows, labels: dict[str, Array]) -> Array:
     """Which rows lack nothing, or None if all. Complete arrays add no batch axes to the mask."""
     keep = None
     for values in labels.values():
         if (known := has_label(values)) is not None:
             keep = known if keep is None else _both(keep, known)
-    for values in (X, *vectors):
-        if values.dtype.kind in "biu" or not _may_hold_nan(values):
+    for position, values in enumerate(leaves(rows)):
+        if values.dtype.kind in "biu" or not may_hold_nan(values):
             continue
-        known = _known(values, by_row=values is X)
+        known = _known(values, by_row=position == 0)
         keep = known if keep is None else _both(keep, known)
     return keep
 
 
-def _may_hold_nan(values: Array) -> bool:
+def may_hold_nan(values: Array) -> bool:
     return is_traced(values) or bool(_has_nan(values))
 
 
