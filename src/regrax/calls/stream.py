@@ -1,25 +1,29 @@
 """`ols_stream`."""
 
-import contextlib
+import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced
-from regrax.core.feeding import progress_bar
+from regrax.core.arrays import is_traced
+from regrax.core.feeding import in_order, progress_bar
+from regrax.core.moments import Model
 from regrax.core.rows import Data
 from regrax.inputs import checks
 from regrax.inputs.precision import FLOAT64, Precision
 from regrax.inputs.problem import Problem, prepare, schedule_of
 from regrax.inputs.tables.frames import is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source
-from regrax.many.factor import factor_of
+from regrax.many.factor import Factor, factor_of, gram_factor, settled_factor
+from regrax.many.picking import without_rows
 from regrax.many.stream import Pool, Stream
 from regrax.results.fit import Fit, FitArrays
 
+_MOST_POOLED_BYTES = 1 << 26
+_HOST = Precision(FLOAT64, "host")
 _SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
 
 
@@ -65,27 +69,16 @@ def ols_stream(
         raise TypeError(f"In a stream, weights and frequencies are column names. {_SHAPE}.")
     schedule = schedule_of(progress=progress)
     reader = _Reader(intercept, missing, named)
-    totals: _Totals | None = None
     with progress_bar(operator.length_hint(chunks) or math.inf, schedule.progress) as advance:  # type: ignore[arg-type]
-        for number, chunk in enumerate(chunks):
-            with _in_chunk(number):
-                problem = reader.read(chunk)
-            if problem is not None:
-                totals = totals or _Totals(problem)
-                totals.add(number, problem)
-            advance(number + 1)
-    if totals is None:
-        raise ValueError("The stream has no rows. Was its generator used up already?")
+        totals = _Totals()
+        pools = totals.pools(reader.problems(chunks, advance))
+        if (first := next(pools, None)) is not None:
+            totals.add_pools(first, pools)
     return totals.finish()
 
 
-@contextlib.contextmanager
-def _in_chunk(number: int) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
-        raise
+def _name_chunk(error: Exception, number: int) -> None:
+    error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
 
 
 class _Reader:
@@ -97,7 +90,20 @@ class _Reader:
         self.first: Problem | None = None
         self.options: set[str] = set()
 
-    def read(self, chunk: Any) -> Problem | None:
+    def problems(
+        self, chunks: Iterable[Any], advance: Callable[[int], None]
+    ) -> Iterator[tuple[int, Problem]]:
+        for number, chunk in enumerate(chunks):
+            try:
+                problem = self._read(chunk)
+            except (TypeError, ValueError) as error:
+                _name_chunk(error, number)
+                raise
+            if problem is not None:
+                yield number, problem
+            advance(number + 1)
+
+    def _read(self, chunk: Any) -> Problem | None:
         """The chunk as a problem, unless it is empty."""
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"{_SHAPE}, not {type(chunk).__name__}.")
@@ -148,47 +154,74 @@ class _Reader:
 class _Totals:
     """All that is kept of the chunks so far."""
 
-    def __init__(self, first: Problem) -> None:
-        self.first = first._replace(data=None)  # type: ignore[arg-type]
-        self.stream = Stream(first.method)
-        in_float64_on_host = first.precision == Precision(FLOAT64, "host")
-        self.pool = Pool(first.data.rows) if in_float64_on_host else None
+    # The first chunk's problem, without its rows.
+    first: Problem
+
+    def __init__(self) -> None:
+        self.stream: Stream | None = None
         self.dropped: Any = None
         self.nobs = 0
 
-    def add(self, number: int, problem: Problem) -> None:
-        rows, pool = problem.data.rows, self.pool
-        if (dropped := problem.n_dropped(())) is not None:
-            self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
-        if pool is not None and pool.takes(len(rows.X)):
-            if not pool.has_room(len(rows.X)):
-                self._drain(pool)
-            pool.add(number, rows)
-        else:
-            status = self._absorb(problem.data)
-            with _in_chunk(number):
-                problem.report(status)
+    def pools(self, problems: Iterator[tuple[int, Problem]]) -> Iterator[Pool]:
+        """Host chunks, cut anew. JAX chunks and very long ones are taken in at once."""
+        pool = None
+        for number, problem in problems:
+            rows, origins, done = problem.data.rows, without_rows(problem.data), 0
+            if self.stream is None:
+                self.first = problem._replace(data=origins)
+                self.stream = Stream(problem.method, origins)
+            if (dropped := problem.n_dropped(())) is not None:
+                self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
+            if problem.precision != _HOST or 8 * (rows.X.size + len(rows.y)) > _MOST_POOLED_BYTES:
+                self._add(self._checked_factor(number, problem.data), origins)
+                continue
+            while done < len(rows.X):
+                pool = pool or Pool(rows)
+                done = pool.add(number, rows, done)
+                if pool.filled == pool.length:
+                    yield pool
+                    pool = None
+        if pool is not None:
+            yield pool
 
-    def _drain(self, pool: Pool) -> None:
-        if self._absorb(Data(pool.contents())):
-            for number, rows in pool.chunks():
-                factor = self.first.precision.run(factor_of, rows, FLOAT64)
-                with _in_chunk(number):
-                    self.first._replace(data=Data(rows)).report(factor.status)
-        pool.clear()
+    def add_pools(self, first: Pool, others: Iterator[Pool]) -> None:
+        run, model = self.first.precision.run, Model(True, FLOAT64)
+        if first.filled < first.length:
+            self._add_pool(first, run(factor_of, first.part(slice(first.filled)), FLOAT64))
+            return
+        pools = itertools.chain([first], others)
+        for pool, quick in in_order(
+            lambda x: (x, run(gram_factor, x.rows, model)), pools, first.workers
+        ):
+            self._add_pool(pool, run(settled_factor, pool.rows, quick, model))
 
-    def _absorb(self, data: Data) -> Array:
-        """Take in some rows, and return their status."""
-        factor = self.first.precision.run(self.stream.add, data)
+    def _add_pool(self, pool: Pool, factor: Factor) -> None:
+        if factor.status:
+            for number, start, place in pool.places:
+                self._checked_factor(number, Data(pool.part(place, start)))
+        self._add(factor, self.first.data)
+
+    def _checked_factor(self, number: int, data: Data) -> Factor:
+        problem = self.first._replace(data=data)
+        factor = problem.precision.run(factor_of, data.rows, problem.precision.real)
+        try:
+            problem.report(factor.status)
+        except ValueError as error:
+            _name_chunk(error, number)
+            raise
+        return factor
+
+    def _add(self, factor: Factor, origins: Data) -> None:
+        assert self.stream is not None
+        self.first.precision.run(self.stream.add, factor, origins)
         if not is_traced(nobs := factor.tally.nobs):
             self.nobs += int(nobs)
             if self.nobs > np.iinfo(nobs.dtype).max:
                 raise ValueError(f"The stream has more rows than {nobs.dtype} counts; use float64.")
-        return factor.status
 
     def finish(self) -> Fit:
-        if self.pool is not None and self.pool.filled:
-            self._drain(self.pool)
+        if self.stream is None:
+            raise ValueError("The stream has no rows. Was its generator used up already?")
         estimate = self.first.precision.run(self.stream.finish)
         checks.warn_about(estimate.status)
         return Fit(FitArrays(estimate, self.dropped), self.first.labels)

@@ -13,7 +13,7 @@ from regrax.inputs.precision import as_numbers
 from regrax.inputs.problem import prepare, schedule_of
 from regrax.many.factor import factor_of
 from regrax.many.picking import without_rows
-from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly
+from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly, fit_traced_subsets
 from regrax.results.fit import FitArrays
 from regrax.results.names import BatchLabels
 from regrax.results.subsets import Recipe, Subsets
@@ -76,8 +76,10 @@ def ols_subsets(
     source = Source(factor, data if method.covariance else without_rows(data))
     labels: Labels = problem.labels
     basis_bytes = len(masks) * len(labels.terms) ** 2 * method.model.real.itemsize
-    if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance or is_traced((source, masks)):
+    if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance:
         estimate = run(fit_subsets, masks, source, method)
+    elif is_traced((source, masks)):
+        estimate = fit_traced_subsets(masks, source, method)
     else:
         estimate = run(fit_subsets_briefly, masks, source, method)
         recipe = Recipe(jax.tree.map(np.asarray, source))

@@ -5,7 +5,6 @@ the cache while it is widened, shifted and multiplied by what all columns share.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,11 +16,13 @@ from jax import lax
 from regrax.core.arrays import Array, Constant, Tree, is_traced, static
 from regrax.core.chunking import Schedule, Work, fits_one_block, map_chunks, runs_on_cpu, sum_chunks
 from regrax.core.moments import Model, ResponseMoments, Tally, tally, target
-from regrax.core.rows import Rows
+from regrax.core.rows import Rows, finite
+from regrax.core.staging import Kernel
 
 _TILE_ROWS = 1024
 _STRIP_COLUMNS = 64
-# A column with gaps is shifted by the first of this many rows that it has.
+_WIDEST_TALL = 256
+# A column is shifted by its mean over this many rows, which are spread evenly.
 _ANCHORS = 8
 # The sum of this many squared differences of bytes fits an int32.
 _MOST_BYTE_ROWS = 1 << 15
@@ -74,8 +75,8 @@ def host_view(values: Any) -> Any:
     return np.asarray(values) if on_cpu and not fits_one_block(None, values.nbytes) else values
 
 
-def _transposed(rows: Rows) -> Rows:
-    return jax.tree.map(lambda leaf: leaf.T, rows)  # type: ignore[no-any-return]
+def _transposed(arrays: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.T, arrays)
 
 
 class Features(NamedTuple):
@@ -92,10 +93,11 @@ class Features(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, columns: Array, pairs: Array) -> "Features":
         common = Rows(None, None, rows.weights, rows.frequencies, rows.keep)
-        mass, count = common.mass(), 1 if pairs is None else _ANCHORS
+        mass, n = common.mass(), columns.shape[1]
+        count = min(_ANCHORS, n if pairs is not None else 1 + n // 32)
         counted = common.keep if mass is None else mass > 0
         if counted is None:
-            return cls(common, columns, pairs, jnp.arange(count) * (columns.shape[1] // count))
+            return cls(common, columns, pairs, jnp.arange(count) * (n // count))
         ranks = jnp.cumsum(counted, dtype=np.int32)
         wanted = jnp.arange(count, dtype=np.int32) * (ranks[-1] // count)
         return cls(common, columns, pairs, jnp.argmax(ranks > wanted[:, None], axis=1))
@@ -111,6 +113,7 @@ class ColumnSums(NamedTuple):
 
 class _Job(NamedTuple):
     finish: Constant
+    finish_bytes: Constant
     features: Features
     model: Model
     shared: Tree
@@ -127,14 +130,20 @@ def map_columns(
     finish_bytes: int,
 ) -> Tree:
     """`finish(sums, extra, *shared)` for each column, which takes about `finish_bytes`."""
-    (n, m), job = sheet.shape, _Job(Constant(finish), features, model, shared)
+    (n, m), job = (
+        sheet.shape,
+        _Job(Constant(finish), Constant(finish_bytes), features, model, shared),
+    )
     on_cpu = runs_on_cpu((sheet, features))
+    traced = is_traced((sheet, job, extras))
+    if m <= _WIDEST_TALL and n > _TILE_ROWS and schedule == Schedule() and not traced:
+        return _finish_all(_tall_sums(sheet, features, model), extras, job)
     size = finish_bytes + sum(n * leaf.dtype.itemsize for leaf in jax.tree.leaves(sheet))
     strip = Work(m, size, efficient_step=_strip_width(features)).step(on_cpu)
     block = max(Work(m, size).block(on_cpu) // _STRIP_COLUMNS * _STRIP_COLUMNS, strip)
     schedule = dataclasses.replace(schedule, batch_size=schedule.batch_size or block)
     work = Work(m, size, schedule, steps_per_block=1)
-    if schedule.mesh is None and is_traced((sheet, job, extras)):
+    if schedule.mesh is None and traced:
         return map_chunks(_part_of_sheet, work, extras, sheet, job, refine=False)
     return map_chunks(_own_sheet, work, (sheet.by_column, extras), sheet.layout, job, refine=False)
 
@@ -159,7 +168,33 @@ def _part_of_sheet(
     work = Work(len(positions), tile_bytes, Schedule(width // _STRIP_COLUMNS * _STRIP_COLUMNS))
     shared = positions[0], sheet, job.features, job.model
     sums = map_chunks(_strip_sums, work, None, *shared, refine=False)
-    return jax.vmap(lambda *column: job.finish.value(*column, *job.shared))(sums, extras)
+    return _finish_all(sums, extras, job)
+
+
+def _finish_all(sums: ColumnSums, extras: Tree, job: _Job) -> Tree:
+    work = Work(len(sums.shift), job.finish_bytes.value // 4, efficient_step=16)
+    return map_chunks(_finished, work, (sums, extras), job.finish, job.shared, refine=False)
+
+
+def _finished(_: Array, items: Tree, finish: Constant, shared: Tree, *, refine: bool) -> Tree:
+    return jax.vmap(lambda *column: finish.value(*column, *shared))(*items)
+
+
+def _tall_sums(sheet: Sheet, features: Features, model: Model) -> ColumnSums:
+    """Too few columns to share among threads, which take blocks of rows instead."""
+    (n, m), layout = sheet.shape, Layout(0, sheet.layout.skips_nan)
+    rows = _transposed(sheet.by_column), features.common
+    own, common = jax.tree.map(lambda x: x[features.anchors], rows)
+    shift = _shifts(Sheet(own, layout).beside(lambda x: x, common), model, axis=0)
+    work = Work(n, m * model.real.itemsize, efficient_step=_TILE_ROWS // 4)
+    items = *rows, _transposed((features.columns, features.pairs))
+    return ColumnSums(shift, *sum_chunks(_whole_row_sums, work, items, shift, layout, model))
+
+
+def _whole_row_sums(fresh: Array, items: Tree, shift: Array, layout: Layout, model: Model) -> Tree:
+    own, common, shared = items
+    rows = Sheet(own, layout).beside(lambda x: x, common.keeping(fresh))
+    return _sums(rows, *_transposed(shared), shift, model, 0)
 
 
 def _strip_sums(
@@ -172,29 +207,34 @@ def _strip_sums(
     *,
     refine: bool,
 ) -> ColumnSums:
-    start, n = (first + positions[0]).astype(np.int32), sheet.shape[0]
-    shift = _shifts(sheet, start + jnp.arange(len(positions), dtype=np.int32), features, model)
-    work = Work(n, len(positions) * model.real.itemsize, efficient_step=_TILE_ROWS)
-    rows = jnp.arange(n, dtype=np.int32), features.common
-    return ColumnSums(
-        shift, *sum_chunks(_tile_sums, work, rows, start, shift, sheet, features, model)
-    )
-
-
-def _shifts(sheet: Sheet, columns: Array, features: Features, model: Model) -> Array:
-    """A value that counts from each column, or else 0, which can only cost a refit."""
-    axis, anchors = sheet.layout.row_axis, features.anchors
+    start, width = (first + positions[0]).astype(np.int32), len(positions)
+    n, axis, anchors = sheet.shape[0], sheet.layout.row_axis, features.anchors
+    columns = start + jnp.arange(width, dtype=np.int32)
     cells = sheet.ordered(jnp.expand_dims(anchors, 1 - axis), jnp.expand_dims(columns, axis))
-    rows = sheet.beside(
+    sample = sheet.beside(
         lambda x: x.at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False),
         jax.tree.map(lambda x: x[anchors], features.common),
     )
-    values = rows.y.astype(model.real)
-    counted = jnp.broadcast_to(rows.weigh(rows.kept(jnp.ones_like(values))) > 0, values.shape)
-    choices = zip(jnp.unstack(counted, axis=axis), jnp.unstack(values, axis=axis), strict=True)
-    shift = functools.reduce(lambda other, choice: jnp.where(*choice, other), choices, 0)
     # Fused with the subtraction, the shift keeps XLA from vectorising it.
-    return lax.optimization_barrier(lax.stop_gradient(shift))
+    shift = lax.optimization_barrier(_shifts(sample, model, axis=axis))
+    work = Work(n, width * model.real.itemsize, efficient_step=_TILE_ROWS)
+    rows = jnp.arange(n, dtype=np.int32), features.common
+    sums = sum_chunks(_tile_sums, work, rows, start, shift, sheet, features, model)
+    return ColumnSums(shift, *sums)
+
+
+@Kernel
+def _shifts(sample: Rows, model: Model, *, axis: int) -> Array:
+    """The mean of the values that count, or else 0, which can only cost a refit.
+
+    It is exact for a constant column, and whole for integers.
+    """
+    values = sample.y.astype(model.real)
+    counted = sample.weigh(sample.kept(jnp.ones_like(values))) > 0
+    some = jnp.max(values, axis, keepdims=True, where=counted, initial=-np.inf)
+    shift = some.squeeze(axis) + jnp.mean(values - some, axis, where=counted)
+    shift = shift if jnp.issubdtype(sample.y.dtype, jnp.floating) else jnp.floor(shift)
+    return lax.stop_gradient(finite(shift))
 
 
 def _tile_sums(
@@ -205,25 +245,34 @@ def _tile_sums(
     sheet: Sheet,
     features: Features,
     model: Model,
+) -> Tree:
+    index, common = items
+
+    def own(leaf: Array) -> Array:
+        corner, sizes = sheet.ordered(index[0], start), sheet.ordered(len(index), len(shift))
+        return lax.dynamic_slice(leaf, corner, sizes, allow_negative_indices=False)
+
+    def shared(leaf: Array) -> Array:
+        return lax.dynamic_slice_in_dim(leaf, index[0], len(index), 1, allow_negative_indices=False)
+
+    rows = sheet.beside(own, common.keeping(fresh))
+    parts = jax.tree.map(shared, (features.columns, features.pairs))
+    return _sums(rows, *parts, shift, model, sheet.layout.row_axis)
+
+
+def _sums(
+    rows: Rows, columns: Array, pairs: Array, shift: Array, model: Model, axis: int
 ) -> tuple[ResponseMoments, Array, Tally | None]:
-    (index, common), axis = items, sheet.layout.row_axis
-    corner, sizes = sheet.ordered(index[0], start), sheet.ordered(len(index), len(shift))
-    rows = sheet.beside(
-        lambda x: lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False), common
-    ).keeping(None if fresh is None else jnp.expand_dims(fresh, 1 - axis))
-    shift = jnp.expand_dims(shift, axis)
+    """The rows of a tile lie along `axis`."""
 
     def times(shared: Array, values: Array) -> Array:
-        part = lax.dynamic_slice_in_dim(
-            shared, index[0], len(index), 1, allow_negative_indices=False
-        )
+        product = lax.dot_general(shared, values, (((1,), (axis,)), ((), ())))
         # Left to itself, XLA would swap the factors to save the transpose, and take twice as long.
-        return lax.optimization_barrier(
-            lax.dot_general(part, values, (((1,), (axis,)), ((), ())))
-        ).T
+        return lax.optimization_barrier(product).T
 
+    shift = jnp.expand_dims(shift, axis)
     z, spread = target(rows, shift, 1.0, model), None
-    if rows.y.dtype.itemsize == 1 and rows.mass() is None and len(index) <= _MOST_BYTE_ROWS:
+    if rows.y.dtype.itemsize == 1 and rows.mass() is None and z.shape[axis] <= _MOST_BYTE_ROWS:
         whole = rows.kept(rows.y.astype(np.int32) - shift.astype(np.int32) * model.intercept)
         square = jnp.sum(whole * whole, axis, np.int32).astype(model.real)
     else:
@@ -232,10 +281,10 @@ def _tile_sums(
         deviations = rows.masked(rows.y - shift)
         weighted = rows.weigh(deviations)
         spread = weighted.sum(axis), (weighted * deviations).sum(axis)
-    moments = ResponseMoments(times(features.columns, rows.weigh(z)), square, spread)
-    if features.pairs is None:
+    moments = ResponseMoments(times(columns, rows.weigh(z)), square, spread)
+    if pairs is None:
         return moments, None, None
-    pairs = times(features.pairs, rows.weigh(rows.kept(jnp.ones_like(z))))
+    pairs = times(pairs, rows.weigh(rows.kept(jnp.ones_like(z))))
     if rows.mass() is None:
         return moments, pairs, None
     each = jax.tree.map(lambda x: jnp.broadcast_to(x, z.shape), rows._replace(X=z))

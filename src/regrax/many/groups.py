@@ -15,24 +15,17 @@ from jax import lax
 
 from regrax.core.arrays import Array, is_traced
 from regrax.core.batching import Batched
-from regrax.core.chunking import Work, bucket, bytes_per_item, map_chunks, sum_chunks
+from regrax.core.chunking import Work, bytes_per_item, map_chunks, sum_chunks
 from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.core.staging import Kernel
 from regrax.core.statistics import Estimate
 from regrax.core.status import UNFINISHED
 from regrax.inference.clustered import Clustered
+from regrax.many.paired import outer_products
 from regrax.many.picking import SLAB_BYTES, in_slabs, picked, placed, without_rows
 from regrax.many.stacked import Method, conclude, fit_stacked
-from regrax.many.sums import (
-    counted_exactly,
-    joint_columns,
-    joint_tally,
-    pair_products,
-    row_tallies,
-    solution_of,
-    symmetric,
-)
+from regrax.many.sums import joint_columns, row_tallies, summed_solution, symmetric
 
 # Past this width, matrix products on gathered rows beat adding products row by row.
 _MOST_SUMMED_PREDICTORS = 12
@@ -40,6 +33,7 @@ _MOST_TABLE_BYTES = 1 << 25
 # A running float32 sum of more rows than this has too few digits.
 _MOST_SUMMED_ROWS_IN_FLOAT32 = 512
 _ROWS_AT_ONCE = 1024
+_FREE_PADDING_BYTES = 1 << 20
 
 
 def fit_groups(data: Data, codes: Array, count: int, method: Method) -> Estimate:
@@ -111,7 +105,7 @@ def _group_sums(
         rows = rows.keeping(jnp.arange(size) >= start - first if n % size else None)
         shift, y_shift = (x.at[codes].get(mode="promise_in_bounds") for x in anchors)
         columns = joint_columns(rows, shift, y_shift, model)
-        return codes, (pair_products(rows.weigh(columns).T, columns.T), row_tallies(rows, model))
+        return codes, (rows.weigh(outer_products(columns)).T, row_tallies(rows, model))
 
     def add(tables: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
         codes, new = terms(start)
@@ -131,9 +125,9 @@ def _from_sums(
     model = method.model
 
     def fit(sums: tuple[Array, Array], anchor: tuple[Array, Array]) -> Estimate:
-        gram = symmetric(sums[0])
-        solution = solution_of(gram, joint_tally(gram, sums[1], model), *anchor, model)
-        return conclude(origins, counted_exactly(solution), method)
+        return conclude(
+            origins, summed_solution(symmetric(sums[0]), sums[1], anchor, model), method
+        )
 
     return jax.vmap(fit)(*items)
 
@@ -141,7 +135,7 @@ def _from_sums(
 def _gathered(
     data: Data, codes: Array, chosen: Array, method: Method
 ) -> Iterator[tuple[Array, Estimate]]:
-    """Fits of the chosen groups, each padded to at most four times its rows, or to 32."""
+    """Fits of the chosen groups, in stacks of similar length."""
     sizes = np.bincount(codes)
     wanted = np.zeros(len(sizes), bool)
     wanted[chosen] = True
@@ -154,10 +148,8 @@ def _gathered(
     batch = Batched(data, data.ranks())
     row_bytes = max(1, batch.model_bytes() // len(codes)) * int(np.prod(batch.shape()))
 
-    classes = np.searchsorted(32 * 4 ** np.arange(14, dtype=np.int64), sizes[chosen])
-    for size_class in np.unique(classes):
-        alike = chosen[classes == size_class]
-        length = bucket(int(sizes[alike].max()))
+    for alike in _size_classes(chosen, sizes, _FREE_PADDING_BYTES // row_bytes):
+        length = -(-int(sizes[alike].max()) // 8) * 8
         for groups in in_slabs(alike, SLAB_BYTES // (length * row_bytes)):
             offsets = np.arange(length)
             last = sizes[groups, None] - 1
@@ -168,6 +160,16 @@ def _gathered(
                 None if data.y_origin is None else data.y_origin[..., None],
             )
             yield groups, fit_stacked(stack, _within(method, data.rows, length))
+
+
+def _size_classes(chosen: Array, sizes: Array, free_rows: int) -> Iterator[Array]:
+    """Few classes, since each is compiled apart, in which most groups fill a third or more."""
+    rest = chosen[np.argsort(-sizes[chosen], kind="stable")]
+    while len(rest):
+        excess = np.cumsum(np.maximum(sizes[rest[0]] - 3 * sizes[rest], 0))
+        count = np.count_nonzero(excess <= free_rows)
+        yield np.sort(rest[:count])
+        rest = rest[count:]
 
 
 def _own_clusters(rows: Rows, codes: Array, count: int) -> Rows:

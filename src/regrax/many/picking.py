@@ -17,7 +17,7 @@ from regrax.core.status import UNFINISHED
 T = TypeVar("T")
 
 # How much is gathered from the data at once.
-SLAB_BYTES = 1 << 26
+SLAB_BYTES = 1 << 24
 
 
 @rearrangement

@@ -15,15 +15,19 @@ from regrax.core.moments import Model, tally
 from regrax.core.rows import Data, Rows, products
 from regrax.core.staging import Kernel, rearrangement, revisit, when
 from regrax.core.statistics import Estimate
-from regrax.core.status import UNFINISHED
+from regrax.core.status import UNFINISHED, Status, flag, has
+from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.many.factor import Factor, factor_solution, merged, small_factor
+from regrax.many.spans import OverSpan, Span
 from regrax.many.stacked import Method, conclude, fit_one
-from regrax.many.sums import counted_exactly, joint_columns, joint_tally, row_tallies, solution_of
+from regrax.many.sums import joint_columns, joint_tally, row_tallies, summed_solution
 from regrax.many.windows import Windows
 
 # A window that one pass does not settle is fitted from its rows if it has at most this many,
 # and else from merged factors, whose cost does not grow with the window.
 _LONGEST_REFITTED = 512
+_WIDEST_SPANNED = 20
+_ROBUST_TROUBLE = Status.UNDEFINED_SE | Status.UNDEFINED_F | Status.NEGATIVE_VARIANCE
 
 
 class Sums(NamedTuple):
@@ -50,14 +54,15 @@ def _window_bytes(rows: Rows) -> int:
 
 def _fit_series(data: Data, windows: Windows, method: Method, *, refine: bool | None) -> Estimate:
     rows, model, schedule = data.rows, method.model, method.schedule
-    if method.covariance is not None:
+    spanned = isinstance(method.covariance, Heteroskedastic) and rows.X.shape[1] <= _WIDEST_SPANNED
+    if method.covariance is not None and not spanned:
         work = Work(windows.n, 2 * windows.length * bytes_per_item(rows), schedule)
         return map_chunks(_direct_fits, work, None, data, windows, method, refine=refine)
 
     if schedule.batch_size is not None:
         schedule = dataclasses.replace(schedule, batch_size=-(-schedule.batch_size // windows.tile))
     tile_bytes = windows.tile * _window_bytes(rows)
-    work = Work(windows.tiles, tile_bytes, schedule)
+    work = Work(windows.tiles, tile_bytes * (4 if spanned else 1), schedule)
     all_tiles = Work(windows.blocks * windows.tiles_per_block, tile_bytes // 4)
     anchors = _anchors(rows, windows, model)
     parts = map_chunks(_tile_sums, all_tiles, None, rows, anchors, windows, model, refine=False)
@@ -71,7 +76,7 @@ def _fit_series(data: Data, windows: Windows, method: Method, *, refine: bool | 
         parts = map_chunks(_tile_factors, all_tiles, None, rows, windows, model, refine=False)
         return fit_tiles(_merged_bases(parts, windows), True)
 
-    if windows.length <= _LONGEST_REFITTED or refine is False:
+    if windows.length <= _LONGEST_REFITTED or spanned or refine is False:
         return _by_row(fit_tiles(None, refine), n=windows.n)
     fits = fit_tiles(None, False)
     return _by_row(when((fits.status >= UNFINISHED).any(), with_factors, fits), n=windows.n)
@@ -162,18 +167,23 @@ def _tile_fits(
     model, tiles, factors = method.model, tiles.astype(np.int32), bases[1]
     ends = (tiles[:, None] * windows.tile + jnp.arange(windows.tile, dtype=np.int32)).ravel()
 
-    def tile_sums(tile: Array, base: Sums) -> Sums:
-        anchor = _anchor_of(tile, anchors, windows)
-        return _window_sums(tile, base, data.rows, anchor, windows, model)
+    def quickly(span: Span, sums: Sums) -> Estimate:
+        nobs = joint_tally(*sums, model).nobs
+        sums = jax.tree.map(lambda x: jnp.where(_is_wanted(span.end, nobs, windows), x, 0), sums)
+        solution = summed_solution(*sums, span.anchor, model)
+        if method.covariance is None:
+            return conclude(data, solution, method)._replace(nobs=nobs)
+        over_span = dataclasses.replace(method, covariance=OverSpan(method.covariance))
+        fit = conclude(data._replace(rows=span), solution, over_span)
+        status = fit.status | flag(has(fit.status, _ROBUST_TROUBLE), UNFINISHED)
+        return fit._replace(nobs=nobs, status=status)
 
-    def quickly(end: Array, sums: Sums) -> Estimate:
-        counts = joint_tally(*sums, model)
-        wanted = _is_wanted(end, counts.nobs, windows)
-        gram, used = jax.tree.map(lambda x: jnp.where(wanted, x, 0), (sums.gram, counts))
-        solution = solution_of(
-            gram, used, *_anchor_of(end // windows.tile, anchors, windows), model
+    def tile_fits(tile: Array, base: Sums, ends: Array) -> Estimate:
+        anchor = _anchor_of(tile, anchors, windows)
+        sums = _window_sums(tile, base, data.rows, anchor, windows, model)
+        return jax.vmap(lambda end, x: quickly(Span(data.rows, windows, tile, anchor, end), x))(
+            ends, sums
         )
-        return conclude(data, counted_exactly(solution), method)._replace(nobs=counts.nobs)
 
     def accurately(end: Array) -> Estimate:
         if factors is None:
@@ -183,8 +193,8 @@ def _tile_fits(
         factor = merged(base, small_factor(windows.beyond_base(data.rows, end), model))
         return conclude(data, factor_solution(factor, model), method)
 
-    sums = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.vmap(tile_sums)(tiles, bases[0]))
-    fits = jax.vmap(quickly)(ends, sums)
+    fits = jax.vmap(tile_fits)(tiles, bases[0], ends.reshape(len(tiles), windows.tile))
+    fits = jax.tree.map(lambda x: x.reshape(len(ends), *x.shape[2:]), fits)
     if refine:
         fits = revisit(fits.status >= UNFINISHED, accurately, ends, fits)
     return jax.tree.map(lambda x: x.reshape(len(tiles), windows.tile, *x.shape[1:]), fits)

@@ -16,16 +16,17 @@ from regrax.core.contrasts import Geometry
 from regrax.core.design import is_moderate, tolerated_amplification
 from regrax.core.elimination import eliminate
 from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows, products
+from regrax.core.rows import Data, Rows, products, with_constant
 from regrax.core.solve import Solution, solve
 from regrax.core.staging import Kernel, revisit, when
 from regrax.core.statistics import Estimate, Summary, statistics, summarise
 from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
 from regrax.inference.scores import fitted_of
 from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
 from regrax.many.stacked import Method, fit_one
-from regrax.many.sums import pair_products, symmetric, tally_of
+from regrax.many.sums import symmetric, tally_of
 
 _MOST_PAIR_BYTES = 1 << 27
 
@@ -132,13 +133,17 @@ def fit_scan(
     if drop and candidates.dtype.kind == "f" and 4 * n * q * q <= _MOST_PAIR_BYTES:
         common = (tests.status >= UNFINISHED).sum() > m // 16
         tests = when(common, lambda: _tests_with_gaps(sheet, projection, method), tests)
-    if not is_traced(tests):
-        return refitted(tests, lambda chosen: directly(candidates[:, chosen]), n * 8)
+    if is_traced(tests):
+        return _revisited(tests, candidates, *shared)  # type: ignore[no-any-return]
+    return refitted(tests, lambda chosen: directly(candidates[:, chosen]), n * 8)
 
+
+@Kernel
+def _revisited(tests: Findings, candidates: Array, *shared: Any) -> Findings:
     def accurately(position: Array) -> Findings:
-        return _direct_test(jnp.asarray(candidates)[:, position], *shared, refine=True)
+        return _direct_test(candidates[:, position], *shared, refine=True)
 
-    return revisit(tests.status >= UNFINISHED, accurately, jnp.arange(m), tests)
+    return revisit(tests.status >= UNFINISHED, accurately, jnp.arange(len(tests.status)), tests)
 
 
 def _direct_tests(_: Array, candidates: Array, *shared: Any, refine: bool) -> Findings:
@@ -176,9 +181,8 @@ def _tests_with_gaps(sheet: Sheet, projection: Projection, method: Method) -> Fi
 @Kernel
 def _paired(features: Features) -> Features:
     """The last of the pairs counts the rows."""
-    rows = features.columns.T
-    pairs = jnp.concatenate([pair_products(rows, rows), jnp.ones_like(rows[:, :1])], axis=1)
-    return Features.of(features.common, features.columns, pairs.T)
+    pairs = with_constant(outer_products(features.columns), 1.0, last=True)
+    return Features.of(features.common, features.columns, pairs)
 
 
 def _on_own_rows(sums: ColumnSums, null: Null) -> tuple[Array, Null]:

@@ -1,7 +1,6 @@
 """One model from chunks of rows that are each seen once."""
 
 import functools
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -9,81 +8,80 @@ import numpy as np
 from regrax.core.arrays import Array, namespace
 from regrax.core.chunking import Work, runs_on_cpu
 from regrax.core.rows import Data, Rows
-from regrax.core.staging import rearrangement
+from regrax.core.staging import Kernel, rearrangement
 from regrax.core.statistics import Estimate
-from regrax.many.factor import Factor, factor_of, factor_solution, merged
-from regrax.many.picking import without_rows
+from regrax.many.factor import Factor, factor_solution, merged
 from regrax.many.stacked import Method, conclude
 
-# A pool takes chunks of up to this share of its length, which bounds the part left empty.
-_LARGEST_SHARE = 1 / 8
+_ALIGNMENT = 64
 
 
 class Pool:
-    """Copies of short host chunks, gathered until they repay a compiled call."""
+    """Copies of host rows, gathered into one block whatever chunks they came in.
+
+    Blocks share compiled code, and can be fitted while the next chunks are being read.
+    """
 
     def __init__(self, like: Rows) -> None:
-        k = like.X.shape[1]
-        vectors = like._replace(X=None, keep=None)
-        row_bytes = 8 * (k + len(jax.tree.leaves(vectors))) + 1
-        self.length = 2 * Work(0, row_bytes, efficient_step=8 * k).block(runs_on_cpu())
-        self.rows: Rows = jax.tree.map(lambda _: np.empty(self.length), vectors)._replace(
-            X=np.empty((self.length, k)), keep=np.empty(self.length, bool)
+        k, vectors = like.X.shape[1], like._replace(X=None, keep=None)
+        row_bytes, on_cpu = 8 * (k + len(jax.tree.leaves(vectors))) + 1, runs_on_cpu()
+        wide = Work(0, row_bytes, efficient_step=8 * k)
+        self.length = max(Work(0, row_bytes).block(on_cpu), wide.step(on_cpu))
+        self.workers = wide.workers(on_cpu)
+        self.rows: Rows = jax.tree.map(lambda _: _aligned(self.length), vectors)._replace(
+            X=_aligned(self.length * k).reshape(self.length, k), keep=np.zeros(self.length, bool)
         )
         self.filled = 0
-        self.places: dict[int, slice] = {}
+        # Each chunk's number, the first of its rows that are here, and where they are.
+        self.places: list[tuple[int, int, slice]] = []
 
-    def takes(self, count: int) -> bool:
-        return count <= _LARGEST_SHARE * self.length
-
-    def has_room(self, count: int) -> bool:
-        return self.filled + count <= self.length
-
-    def add(self, number: int, chunk: Rows) -> None:
-        place = self.places[number] = slice(self.filled, self.filled + len(chunk.X))
-        self.filled = place.stop
+    def add(self, number: int, chunk: Rows, start: int) -> int:
+        """Copy the rows from `start` on, as far as there is room, and return where they end."""
+        stop = min(len(chunk.X), start + self.length - self.filled)
+        place = slice(self.filled, self.filled + stop - start)
         for whole, part in zip(self.rows, chunk, strict=True):
             if whole is not None:
-                whole[place] = True if part is None else part
+                whole[place] = True if part is None else part[start:stop]
+        self.places.append((number, start, place))
+        self.filled = place.stop
+        return stop
 
-    def contents(self) -> Rows:
-        """A full pool has one length, so that it needs one compilation."""
-        self.rows.keep[self.filled :] = False
-        return self._part(slice(self.filled)) if 2 * self.filled < self.length else self.rows
+    def part(self, place: slice, offset: int = 0) -> Rows:
+        """The rows at `place`, after `offset` rows that are left out."""
 
-    def chunks(self) -> Iterator[tuple[int, Rows]]:
-        return ((number, self._part(place)) for number, place in self.places.items())
+        def cut(leaf: Array) -> Array:
+            return np.pad(leaf[place], [(offset, 0)] + [(0, 0)] * (leaf.ndim - 1))
 
-    def clear(self) -> None:
-        self.filled, self.places = 0, {}
+        return jax.tree.map(cut if offset else lambda leaf: leaf[place], self.rows)  # type: ignore[no-any-return]
 
-    def _part(self, place: slice) -> Rows:
-        return jax.tree.map(lambda leaf: leaf[place], self.rows)  # type: ignore[no-any-return]
+
+def _aligned(count: int) -> Array:
+    """Memory that XLA reads in place."""
+    memory = np.empty(count + _ALIGNMENT // 8)
+    return memory[-memory.ctypes.data % _ALIGNMENT // 8 :][:count]
 
 
 class Stream:
     """Merges factors in pairs of equal depth, so rounding grows with log(chunks) alone."""
 
-    def __init__(self, method: Method) -> None:
-        self.method = method
+    def __init__(self, method: Method, origins: Data) -> None:
+        self.method, self.origins = method, origins
         self.pending: list[tuple[int, Factor]] = []
-        self.origins: Data | None = None
 
-    def add(self, data: Data) -> Factor:
-        """Take in one chunk, and return its own factor."""
-        chunk = factor_of(data.rows, self.method.model.real)
-        if self.origins is None:
-            self.origins = without_rows(data)
-        depth, factor = 0, _relative(chunk, without_rows(data), self.origins)
+    def add(self, factor: Factor, origins: Data) -> None:
+        depth, factor = 0, _relative(factor, origins, self.origins)
         while self.pending and self.pending[-1][0] == depth:
             depth, factor = depth + 1, merged(self.pending.pop()[1], factor)
         self.pending.append((depth, factor))
-        return chunk
 
     def finish(self) -> Estimate:
-        assert self.origins is not None
         factor = functools.reduce(merged, (factor for _, factor in reversed(self.pending)))
-        return conclude(self.origins, factor_solution(factor, self.method.model), self.method)
+        return _concluded(factor, self.origins, self.method)  # type: ignore[no-any-return]
+
+
+@Kernel
+def _concluded(factor: Factor, origins: Data, method: Method) -> Estimate:
+    return conclude(origins, factor_solution(factor, method.model), method)
 
 
 def _relative(factor: Factor, own: Data, first: Data) -> Factor:

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, namespace
+from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
 from regrax.core.chunking import Work, bytes_per_item, map_chunks
 from regrax.core.contrasts import Geometry
 from regrax.core.moments import Model
 from regrax.core.rows import Data, products, with_constant
 from regrax.core.solve import Solution
-from regrax.core.staging import revisit
+from regrax.core.staging import Kernel, revisit
 from regrax.core.statistics import Estimate, Summary, statistics
-from regrax.core.status import Status, flag
+from regrax.core.status import UNFINISHED, Status, flag
 from regrax.many.factor import Factor, factor_columns, orthogonal_solution
 from regrax.many.picking import refitted
 from regrax.many.stacked import Method, conclude
@@ -27,6 +27,7 @@ _FEWEST_SORTED_OPERATIONS = 1 << 27
 _WIDTH_QUANTILES = (0.5, 0.9, 1)
 _SORTED_AT_ONCE = 2048
 _FEWEST_AT_ONCE = 64
+_LEFT_OUT_OF_BRIEF = ("level", "effects", "constant", "geometry")
 
 
 class Source(NamedTuple):
@@ -45,24 +46,48 @@ def fit_subsets(masks: Array, source: Source, method: Method) -> Estimate:
 
 
 def fit_subsets_briefly(masks: Array, source: Source, method: Method) -> Estimate:
-    """Classical estimates without the p x p basis, which would dwarf all the rest.
-
-    Each model is solved on its own columns alone, so that its cost follows their number.
-    """
+    """Classical estimates without the p x p basis, which would dwarf all the rest."""
     m, k = masks.shape
-    ranks = np.bincount(np.count_nonzero(masks, axis=1)).cumsum()
-    shares = _WIDTH_QUANTILES if m * len(ranks) ** 3 >= _FEWEST_SORTED_OPERATIONS else (1,)
-    widths = np.unique(np.maximum(np.searchsorted(ranks, np.multiply(shares, m)), 1))
+    widths = _widths(masks)
     step = _SORTED_AT_ONCE if len(widths) > 1 else _FEWEST_AT_ONCE
     work = Work(m, 25 * k + 200, method.schedule, efficient_step=step)
-    shared = bordered(source.factor, source.data, method.model), Constant(tuple(widths.tolist()))
-    fits = map_chunks(_sweep_chunk, work, masks, *shared, source.factor, method.model, refine=False)
+    shared = bordered(source.factor, source.data, method.model), Constant(widths), source.factor
+    fits: Estimate = map_chunks(_sweep_chunk, work, masks, *shared, method.model, refine=False)
+    if is_traced(fits):
+        return _revisited(fits, masks, source, method)  # type: ignore[no-any-return]
 
-    def accurately(chosen: Array) -> Estimate:
+    def accurately(chosen: Array) -> Any:
         work = Work(len(chosen), 24 * (k + 2) ** 2, method.schedule)
-        return map_chunks(_brief_fits, work, masks[chosen], source, method, refine=False)  # type: ignore[no-any-return]
+        return map_chunks(_brief_fits, work, masks[chosen], source, method, refine=False)
 
-    return refitted(fits, accurately, 25 * k + 200)  # type: ignore[no-any-return]
+    return refitted(fits, accurately, 25 * k + 200)
+
+
+def fit_traced_subsets(masks: Array, source: Source, method: Method) -> Estimate:
+    """Brief estimates with the bases of whole ones, which XLA drops unless they are read."""
+
+    @jax.custom_jvp
+    def fit(source: Source, traced: Array) -> Estimate:
+        chosen = masks if traced is None else traced
+        whole, brief = (f(chosen, source, method) for f in (fit_subsets, fit_subsets_briefly))
+        return brief._replace(**{name: getattr(whole, name) for name in _LEFT_OUT_OF_BRIEF})
+
+    @fit.defjvp
+    def through_whole_fits(primals: Tree, tangents: Tree) -> Tree:
+        chosen = masks if primals[1] is None else primals[1]
+        return jax.jvp(lambda x: fit_subsets(chosen, x, method), primals[:1], tangents[:1])
+
+    return fit(source, masks if is_traced(masks) else None)
+
+
+def _widths(masks: Array) -> tuple[int, ...]:
+    """The sizes of model to compile for. The last holds them all."""
+    if is_traced(masks):
+        return (masks.shape[1],)
+    ranks = np.bincount(np.count_nonzero(masks, axis=1)).cumsum()
+    sorts = len(masks) * len(ranks) ** 3 >= _FEWEST_SORTED_OPERATIONS
+    wanted = np.multiply(_WIDTH_QUANTILES if sorts else [1], len(masks))
+    return tuple(np.unique(np.maximum(np.searchsorted(ranks, wanted), 1)).tolist())
 
 
 def _real_columns(mask: Array, model: Model) -> Array:
@@ -120,7 +145,7 @@ def _fit_chunk(_: Array, masks: Array, source: Source, method: Method, *, refine
 
 def _brief(fit: Estimate) -> Estimate:
     geometry = Geometry(None, None, fit.geometry.aliased)
-    return fit._replace(level=None, effects=None, constant=None, geometry=geometry)
+    return fit._replace(**dict.fromkeys(_LEFT_OUT_OF_BRIEF))._replace(geometry=geometry)
 
 
 def _sweep_chunk(
@@ -139,14 +164,18 @@ def _sweep_chunk(
     return jax.vmap(fit)(swept(masks, shared, factor, model, widths.value), masks)
 
 
-def _brief_fits(
-    _: Array, masks: Array, source: Source, method: Method, *, refine: bool
-) -> Estimate:
-    def fit(mask: Array) -> Estimate:
-        solution = _by_orthogonalising(mask, source.factor, method.model)
-        return _brief(_concluded(mask, solution, source.data, method))
+@Kernel
+def _revisited(fits: Estimate, masks: Array, source: Source, method: Method) -> Estimate:
+    return revisit(fits.status >= UNFINISHED, lambda x: _brief_fit(x, source, method), masks, fits)
 
-    return jax.vmap(fit)(masks)
+
+def _brief_fits(_: Array, masks: Array, *shared: Any, refine: bool) -> Estimate:
+    return jax.vmap(lambda mask: _brief_fit(mask, *shared))(masks)
+
+
+def _brief_fit(mask: Array, source: Source, method: Method) -> Estimate:
+    solution = _by_orthogonalising(mask, source.factor, method.model)
+    return _brief(_concluded(mask, solution, source.data, method))
 
 
 def included_terms(masks: Array, intercept: bool) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.core.arrays import Array, epsilon
-from regrax.core.design import first_design
+from regrax.core.design import Design, first_design
 from regrax.core.moments import Model, ResponseMoments, Tally, probe_columns, tally, target
 from regrax.core.response import first_response
 from regrax.core.rows import Rows
@@ -20,14 +20,8 @@ def joint_columns(rows: Rows, shift: Array, y_shift: Array, model: Model) -> Arr
     return jnp.concatenate(parts)
 
 
-def pair_products(weighted: Array, columns: Array) -> Array:
-    """For (n, c) columns, each row's c (c + 1) / 2 distinct products."""
-    parts = [weighted[:, j, None] * columns[:, j:] for j in range(columns.shape[1])]
-    return jnp.concatenate(parts, axis=1)
-
-
 def symmetric(pairs: Array) -> Array:
-    """Gram matrices, from sums of `pair_products` along the last axis."""
+    """Gram matrices, from sums of `paired.outer_products` along the last axis."""
     size = int((2 * pairs.shape[-1]) ** 0.5)
     place = np.zeros((size, size), np.int32)
     place[np.triu_indices(size)] = np.arange(pairs.shape[-1])
@@ -56,6 +50,14 @@ def joint_tally(gram: Array, tallies: Array, model: Model) -> Tally:
     return tally_of(gram[ones, ones], tallies)
 
 
+def summed_solution(
+    gram: Array, tallies: Array, anchor: tuple[Array, Array], model: Model
+) -> Solution:
+    """From sums of `joint_columns`' products and of `row_tallies`."""
+    design, response = solution_of(gram, joint_tally(gram, tallies, model), *anchor, model)
+    return Solution(counted_exactly(design), response)
+
+
 def solution_of(gram: Array, counts: Tally, shift: Array, y_shift: Array, model: Model) -> Solution:
     """From the Gram matrix of `joint_columns`; it is unsettled where that is not enough."""
     q = len(shift) + 1
@@ -65,8 +67,7 @@ def solution_of(gram: Array, counts: Tally, shift: Array, y_shift: Array, model:
     return Solution(design, first_response(design, moments, y_shift, 1.0, model))
 
 
-def counted_exactly(solution: Solution) -> Solution:
+def counted_exactly(design: Design) -> Design:
     """Unsettled too if the count of rows is past what a sum of floats can hold."""
-    design = solution.design
     exact = design.tally.nobs.astype(design.sums.dtype) * epsilon(design.sums) < 1
-    return solution._replace(design=design._replace(settled=design.settled & exact))
+    return design._replace(settled=design.settled & exact)
