@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from regrax.core.arrays import Array, Tree, is_traced
-from regrax.core.batching import Batched, over_models, share_schedule
+from regrax.core.batching import Batched, over_long_models
+from regrax.core.chunking import Schedule
 from regrax.core.feeding import require_memory
 from regrax.core.statistics import Estimate
 from regrax.inputs import checks, schemes
@@ -207,7 +208,10 @@ def _run(
         cells = np.prod(batch.shape(), dtype=float) * job.count * len(problem.labels.terms)
         require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")
     size = batch.model_bytes() + work.count * work.item_bytes
-    outer, inner = share_schedule(job.method.schedule, batch, size, shared)
-    job = replace(job, method=replace(job.method, schedule=inner))
-    options = {"model_bytes": size, "schedule": outer}
-    return problem.precision.run(over_models, function, batch, *shared, job, **options)
+
+    def arguments(schedule: Schedule) -> tuple[Tree, ...]:
+        return *shared, replace(job, method=replace(job.method, schedule=schedule))
+
+    return problem.precision.run(
+        over_long_models, function, batch, arguments, size, job.method.schedule
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from regrax.core.arrays import Array
-from regrax.core.batching import Batched, over_models, share_schedule
+from regrax.core.batching import Batched, over_long_models
 from regrax.core.chunking import Schedule
 from regrax.core.rows import Data
 from regrax.inputs import checks, schemes
@@ -208,8 +208,9 @@ def _outcomes_apart(data: Data, codes: Array, several: bool) -> Batched:
 
 
 def _run(function: Any, problem: Problem, batch: Batched, size: int, words: Array, job: Any) -> Any:
-    outer, inner = share_schedule(problem.method.schedule, batch, size, words)
-    shared = (words, replace(problem.method, schedule=Schedule()), replace(job, schedule=inner))
-    return problem.precision.run(
-        over_models, function, batch, *shared, model_bytes=size, schedule=outer
-    )
+    method, schedule = replace(problem.method, schedule=Schedule()), problem.method.schedule
+
+    def arguments(inner: Schedule) -> tuple[Any, ...]:
+        return words, method, replace(job, schedule=inner)
+
+    return problem.precision.run(over_long_models, function, batch, arguments, size, schedule)

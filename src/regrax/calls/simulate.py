@@ -88,7 +88,9 @@ def simulate(
         ]
         return Simulation(jax.tree.unflatten(jax.tree.structure(shapes), leaves), None, study)
     with jax.core.eval_context():
-        return _run_on_host(cells, np.asarray(words), shapes, study, schedule, keep)
+        # As a JAX array, it keeps the experiment on JAX's own devices, which it may refer to.
+        words = jnp.asarray(words) if schedule.mesh is None else np.asarray(words)
+        return _run_on_host(cells, words, shapes, study, schedule, keep)
 
 
 Cell = tuple[replicates.Program, list[Array], dict[str, Array]]

@@ -107,6 +107,18 @@ def share_schedule(
     return Schedule(one_by_one=schedule.mesh is not None), schedule
 
 
+def over_long_models(
+    function: Callable[..., Tree],
+    data: Batched,
+    shared: Callable[[Schedule], tuple[Tree, ...]],
+    model_bytes: int,
+    schedule: Schedule,
+) -> Tree:
+    """`over_models` for models with long work of their own, whose schedule `shared` is given."""
+    outer, inner = share_schedule(schedule, data, model_bytes, shared(Schedule()))
+    return over_models(function, data, *shared(inner), model_bytes=model_bytes, schedule=outer)
+
+
 def in_one_call(function: Callable[..., Tree], model: Tree, *shared: Tree) -> Tree:
     return attempt(_one_model, model, shared, function=function)
 

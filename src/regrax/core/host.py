@@ -35,10 +35,12 @@ def lies_on_host(tree: Tree) -> bool:
 
 
 @functools.cache
-def compiler_options(library: bool) -> dict[str, Any]:
-    """XLA's `library` is quick at matrix products, but slower than loops at short sums."""
-    uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" if library else ""
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": uses}
+def compiler_options(*, brief: bool) -> dict[str, Any]:
+    """XLA's library is quick at matrix products, but slower than compiled loops at short sums."""
+    library = "" if brief else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": library}
+    if brief:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -65,7 +67,7 @@ def _synchronous_cpu() -> Any:
 
 
 def as_one_function(compute: Callable[[], T]) -> T:
-    """`compute()`, compiled into one machine function, in a kernel that uses no `library`."""
+    """`compute()`, compiled into one machine function, which needs the `brief` compiler options."""
     # The barrier keeps JAX from passing an input straight through, which would mark its source.
     result = jax.jit(lambda: lax.optimization_barrier(compute()))()
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}

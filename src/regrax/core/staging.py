@@ -54,7 +54,7 @@ class Kernel:
         @functools.cache
         def for_host(place: Any) -> Any:
             placement = {} if place is None else {"out_shardings": place}
-            options = host.compiler_options(library=True)
+            options = host.compiler_options(brief=False)
             return jax.jit(packed, static_argnames=constants, compiler_options=options, **placement)
 
         self.on_device = jax.jit(precise, static_argnames=constants)
@@ -81,17 +81,21 @@ class BriefKernel:
 
         @functools.cache
         def compiled(place: Any) -> Any:
-            options = host.compiler_options(library=False)
+            options = host.compiler_options(brief=True)
             return jax.jit(precisely(packed), compiler_options=options, out_shardings=place)
 
         self._compiled = compiled
+        self._works = True
 
-    @staticmethod
-    def is_available() -> bool:
-        return host.calling_thread() is not None and bool(host.compiler_options(library=False))
-
-    def __call__(self, *args: Any) -> Packed:
-        return cast(Packed, self._compiled(host.calling_thread())(*args))
+    def __call__(self, *args: Any) -> Packed | None:
+        """None where this cannot be run, and an ordinary `Kernel` has to do the job."""
+        place = host.calling_thread()
+        if self._works and place is not None and host.compiler_options(brief=True):
+            try:
+                return cast(Packed, self._compiled(place)(*args))
+            except jax.errors.JaxRuntimeError:
+                self._works = False
+        return None
 
 
 def rearrangement(function: F) -> F:

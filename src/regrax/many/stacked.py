@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from regrax.core.arrays import Array, Tree, holds_jax, leaves, namespace, static
-from regrax.core.batching import Batched, Shape, over_models, share_schedule
+from regrax.core.batching import Batched, Shape, over_long_models, over_models
 from regrax.core.chunking import Schedule, Work, bucket, bytes_per_item, map_chunks
 from regrax.core.contrasts import Robust
 from regrax.core.design import Design
@@ -23,6 +23,7 @@ from regrax.core.statistics import Estimate, Summary, geometry_of, statistics, s
 from regrax.core.status import UNFINISHED
 from regrax.inference.scores import Covariance, Fitted, fitted_of
 
+_MOST_BRIEF_PREDICTORS = 32
 _MOST_BRIEF_ENTRIES = 1 << 14
 _MOST_PADDED_BYTES = 1 << 21
 
@@ -79,10 +80,8 @@ _compiled_conclusion = Kernel(conclude)
 def _fit_small(data: Data, method: Method) -> Estimate:
     """One model of NumPy data, padded so that data of other lengths share its compiled code."""
     data = Data(padded(data.rows), data.x_origin, data.y_origin)
-    if _is_brief(data):
-        fit = _fit_briefly(data, method).fetch()
-    else:
-        fit = _compiled_fit(data, method, refine=False)
+    packed = _fit_briefly(data, method) if _is_brief(data) else None
+    fit = _compiled_fit(data, method, refine=False) if packed is None else packed.fetch()
     if fit.status < UNFINISHED:
         return fit
     if method.covariance is None:
@@ -93,7 +92,8 @@ def _fit_small(data: Data, method: Method) -> Estimate:
 
 
 def _is_brief(data: Data) -> bool:
-    return data.rows.X.size + len(data.rows.X) <= _MOST_BRIEF_ENTRIES and BriefKernel.is_available()
+    n, k = data.rows.X.shape
+    return k <= _MOST_BRIEF_PREDICTORS and n * (k + 1) <= _MOST_BRIEF_ENTRIES
 
 
 def _fit_single(data: Data, method: Method) -> Estimate:
@@ -103,10 +103,10 @@ def _fit_single(data: Data, method: Method) -> Estimate:
         return fit_one(data, method, refine=None)
     if lies_on_host(data) and _is_brief(data):
         on_host = data._replace(rows=padded(data.rows, method.model.real))
-        fit = _fit_briefly(jax.tree.map(np.asarray, on_host), method).to_device()
-        if np.asarray(fit.status) < UNFINISHED:
-            return fit
-        return _compiled_fit(data, method, refine=True)
+        if packed := _fit_briefly(jax.tree.map(np.asarray, on_host), method):
+            fit = packed.to_device()
+            finished = np.asarray(fit.status) < UNFINISHED
+            return fit if finished else _compiled_fit(data, method, refine=True)
     return over_models(fit_one, Batched(data, data.ranks()), method)
 
 
@@ -127,8 +127,13 @@ def fit_stacked(data: Data, method: Method) -> Estimate:
     responses = _gather_responses((data.rows.y, data.y_origin), shape=shape, axes=own)
     ranks = designs.ranks() + [2] + [1] * (data.y_origin is not None)
     groups = Batched((designs, responses), ranks)
-    outer, inner = share_schedule(method.schedule, groups, groups.model_bytes(), None)
-    grouped = over_models(_fit_responses, groups, replace(method, schedule=inner), schedule=outer)
+    grouped = over_long_models(
+        _fit_responses,
+        groups,
+        lambda inner: (replace(method, schedule=inner),),
+        groups.model_bytes(),
+        method.schedule,
+    )
     return _scatter_responses(grouped, shape=shape, axes=own)
 
 

@@ -17,10 +17,10 @@ from regrax.core.statistics import Estimate, statistics, summarise
 from regrax.core.status import UNFINISHED, Status, flag
 from regrax.inference.clustered import Clustered
 from regrax.inference.scores import fitted_of
-from regrax.many.stacked import Method, conclude
+from regrax.many.stacked import Method
 from regrax.resampling import intervals
 from regrax.resampling.pairs import LeaveOneOut, Pairs
-from regrax.resampling.sample import Sample, sample_of
+from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import Groups, Resampled, Scheme
 from regrax.resampling.singular import has_tame_columns, lost_directions
 
@@ -100,11 +100,7 @@ def _value(fit: Estimate, job: Job, status: Array) -> Value:
 
 @Kernel
 def _prepare(data: Data, groups: Groups, job: Job, *, refine: bool) -> Prepared:
-    model = job.method.model
-    solution = solve(data.rows, model, refine=refine)
-    fit = conclude(data, solution, job.method)
-    summary = summarise(solution, model, data.x_origin, data.y_origin)
-    sample = sample_of(fitted_of(solution, model).scores(data.rows), summary)
+    fit, sample = fit_and_sample(data, job.method, refine)
     plan = job.scheme.plan(sample, groups)
     tables = job.scheme.tables(sample, plan, job.method.covariance)
     # The overall F is no concern of a bootstrap.
@@ -153,11 +149,15 @@ def _resample_chunk(
 
 def _fit_written_out(data: Data, resampled: Resampled, sample: Sample, job: Job) -> Value:
     model, aliased = job.method.model, sample.summary.geometry.aliased
-    rows, covariance, copies = resampled
+    rows, covariance, copies, fractional = resampled
     # A column that the full fit dropped must not stand in for one that the resample lacks.
     rows = rows._replace(X=jnp.where(aliased[int(model.intercept) :], 0, rows.X))
-    solution = solve(rows, model, refine=True)
+    solved = rows._replace(weights=rows.mass(), frequencies=None) if fractional else rows
+    solution = solve(solved, model, refine=True)
     summary = summarise(solution, model, data.x_origin, data.y_origin)
+    if fractional:
+        log_weights = rows.frequencies @ sample.log_weights
+        summary = summary._replace(nobs=sample.summary.nobs, log_weights=log_weights)
     robust = None
     if covariance is not None:
         options = {} if copies is None else {"copies": copies}
@@ -226,9 +226,8 @@ def bootstrap_one(
 def _tally(statuses: Array, status: Array) -> tuple[Array, Array]:
     n_failed = namespace(statuses).count_nonzero(statuses & int(Status.FAILED_RESAMPLES))
     unfinished = flag(statuses.max() >= UNFINISHED, UNFINISHED)
-    return namespace(statuses).asarray(n_failed)[()], status | unfinished | flag(
-        n_failed > 0, Status.FAILED_RESAMPLES
-    )
+    failed = flag(n_failed > 0, Status.FAILED_RESAMPLES)
+    return namespace(statuses).asarray(n_failed)[()], status | unfinished | failed
 
 
 def jackknife_one(model: tuple[Data, Groups], job: Job, *, refine: bool | None) -> Jackknifed:

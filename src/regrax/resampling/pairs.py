@@ -171,9 +171,8 @@ class Bayesian(Pairs):
         covariance: Covariance | None,
         real: Any,
     ) -> Resampled:
-        each = divide(self.counts(plan, key, index, real), plan.counts)
-        weights = each if rows.weights is None else each * rows.weights
-        return Resampled(rows._replace(weights=weights), covariance)
+        counts = self.counts(plan, key, index, real)
+        return Resampled(rows._replace(frequencies=counts), covariance, fractional=True)
 
 
 @static

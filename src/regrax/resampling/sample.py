@@ -10,8 +10,11 @@ import jax.numpy as jnp
 
 from regrax.core.arrays import Array, by_precision, divide, epsilon, root, split_length
 from regrax.core.elimination import Elimination, eliminate
-from regrax.core.statistics import Summary
-from regrax.inference.scores import Scores, leverage_margin
+from regrax.core.rows import Data
+from regrax.core.solve import solve
+from regrax.core.statistics import Estimate, Summary, summarise
+from regrax.inference.scores import Scores, fitted_of, leverage_margin
+from regrax.many.stacked import Method, conclude
 
 
 class Sample(NamedTuple):
@@ -30,7 +33,14 @@ class Sample(NamedTuple):
         return slack, (slack > leverage_margin(slack, self.error)) & (self.counts > 0)
 
 
-def sample_of(scores: Scores, summary: Summary) -> Sample:
+def fit_and_sample(data: Data, method: Method, refine: bool) -> tuple[Estimate, Sample]:
+    solution = solve(data.rows, method.model, refine=refine)
+    summary = summarise(solution, method.model, data.x_origin, data.y_origin)
+    scores = fitted_of(solution, method.model).scores(data.rows)
+    return conclude(data, solution, method), _sample_of(scores, summary)
+
+
+def _sample_of(scores: Scores, summary: Summary) -> Sample:
     perfect = summary.ss_residual <= summary.ss_rounding
     length = jnp.where(perfect, 0, root(summary.ss_residual))
     present = scores.counts > 0

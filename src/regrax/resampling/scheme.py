@@ -2,14 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 
 from regrax.core.arrays import Array, Tree
 from regrax.core.chunking import Work, sum_chunks
 from regrax.core.contrasts import Robust
 from regrax.core.rows import Rows
-from regrax.inference.clustered import Clustered, ClusterSums
+from regrax.inference.clustered import Clustered, ClusterSums, grams_by_cluster
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inference.scores import Covariance, Scores
 from regrax.many.paired import Rebased
@@ -30,6 +29,8 @@ class Resampled(NamedTuple):
     covariance: Covariance | None
     # How many separate copies of each cluster the rows hold, or None.
     copies: Array = None
+    # Whether the frequencies are fractions, which add up to the observations of the sample.
+    fractional: bool = False
 
 
 class Scheme(Protocol):
@@ -111,5 +112,5 @@ def cluster_grams(sample: Sample, codes: Array, size: int) -> Array:
 
 def _tile_grams(fresh: Array, tile: tuple[Array, Array, Array], clusters: Array) -> Array:
     rows, counts, codes = tile
-    weighted = rows * (counts if fresh is None else jnp.where(fresh, counts, 0))[:, None]
-    return jax.ops.segment_sum(weighted[:, :, None] * rows[:, None, :], codes, len(clusters))
+    counts = counts if fresh is None else jnp.where(fresh, counts, 0)
+    return grams_by_cluster(rows, counts, codes, len(clusters))

@@ -9,13 +9,9 @@ def extremity(resampled: Array, observed: Array, alternative: str) -> tuple[Arra
     """Scores that grow against the null, and the least score that ties with the observed one."""
 
     def score(values: Array) -> Array:
-        return (
-            abs(values)
-            if alternative == "two-sided"
-            else -values
-            if alternative == "less"
-            else values
-        )
+        if alternative == "two-sided":
+            return abs(values)
+        return -values if alternative == "less" else values
 
     tolerance = by_precision(observed, double=1e-9, single=1e-4)
     return score(resampled), score(observed) - tolerance * (abs(observed) + tolerance**0.5)

@@ -16,15 +16,12 @@ from jax import lax
 from regrax.core.arrays import Array, blank, by_precision, divide, root, split_length, static
 from regrax.core.chunking import Schedule, Work, map_chunks
 from regrax.core.rows import Data
-from regrax.core.solve import solve
 from regrax.core.staging import Kernel, attempt, rearrangement
-from regrax.core.statistics import summarise
 from regrax.core.status import Status, flag
 from regrax.inference.clustered import cluster_adjustment
-from regrax.inference.scores import fitted_of
-from regrax.many.stacked import Method, conclude
+from regrax.many.stacked import Method
 from regrax.resampling.multipliers import leading_multipliers, signs
-from regrax.resampling.sample import Sample, sample_of
+from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import cluster_grams
 from regrax.resampling.tails import extremity, p_value
 
@@ -94,12 +91,8 @@ def _forms(sample: Sample, codes: Array, size: int, job: WildJob) -> Forms:
         directions = contrast + response
     elif job.jackknife:
         grams = cluster_grams(sample, codes, size)[:, :-1, :-1]
-        directions = (
-            jax.vmap(functools.partial(cluster_adjustment, half=False, error=sample.error))(grams)[
-                0
-            ]
-            @ contrast
-        )
+        adjustment = functools.partial(cluster_adjustment, half=False, error=sample.error)
+        directions = jax.vmap(adjustment)(grams)[0] @ contrast
         response = jnp.einsum("gij,gj->gi", grams, directions)
     own = jnp.sum(scores * directions, axis=-1)
     return Forms(scores @ contrast, scores, own, response, (present > 0).astype(q.dtype), None)
@@ -107,10 +100,8 @@ def _forms(sample: Sample, codes: Array, size: int, job: WildJob) -> Forms:
 
 @Kernel
 def _prepare(data: Data, null: Array, method: Method, job: WildJob, *, refine: bool) -> WildOutcome:
-    solution = solve(data.rows, method.model, refine=refine)
-    fit = conclude(data, solution, method)
-    summary = summarise(solution, method.model, data.x_origin, data.y_origin)
-    sample = sample_of(fitted_of(solution, method.model).scores(data.rows), summary)
+    fit, sample = fit_and_sample(data, method, refine)
+    summary = sample.summary
     codes = data.rows.labels and data.rows.labels[0]
     forms = _forms(sample, codes, getattr(method.covariance, "sizes", (0,))[0], job)
 

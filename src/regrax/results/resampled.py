@@ -115,10 +115,8 @@ class Bootstrap(_Resampled):
         level, kind = checks.checked_level(level), self.interval
         if interval is not None and checks.choice("interval", interval, intervals.KINDS) != kind:
             kind = interval.lower()
-            if kind in ("bca", "studentized") or (kind, self.labels.description) == (
-                "basic",
-                "bayesian",
-            ):
+            posterior = self.labels.description == "bayesian"
+            if kind in ("bca", "studentized") or (posterior and kind == "basic"):
                 raise ValueError(f"A {kind} interval has to be asked for in the call to bootstrap.")
         if checks.boolean("simultaneous", band):
             studentized = kind == "studentized"

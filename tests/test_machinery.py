@@ -1,0 +1,102 @@
+"""The quick routes beneath the public calls give what the plain ones do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_matches
+from samples import flagged, regression
+
+import regrax as rx
+from regrax.core import chunking, feeding
+from regrax.core.elimination import eliminate
+from regrax.many import stacked
+
+
+@pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39)])
+def test_batches_of_eliminations_equal_cholesky(batch, size):
+    columns = np.random.default_rng(0).normal(size=(*batch, size, 3 * size))
+    columns[..., 2, :] = columns[..., 0, :] - columns[..., 1, :]
+    grams, others = columns @ columns.mT, np.delete(columns, 2, axis=-2)
+
+    def factors(gram):
+        swept = eliminate(gram, jnp.full(size, 1e-9))
+        return swept.triangle, swept.whitener
+
+    for _ in batch:
+        factors = jax.vmap(factors)
+    with jax.enable_x64(True):
+        triangle, whitener = map(np.asarray, jax.jit(factors)(grams))
+    kept = np.delete(np.delete(triangle, 2, axis=-1), 2, axis=-2)
+    assert_allclose(kept, np.linalg.cholesky(others @ others.mT).mT, atol=1e-11)
+    identity = np.diag(np.arange(size) != 2)
+    assert_allclose(whitener.mT @ grams @ whitener - identity, 0, atol=1e-12)
+
+
+def _copied(positions, chunk, *, refine):
+    return chunk, positions
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_blocks_are_read_in_place_at_every_alignment(dtype, monkeypatch):
+    monkeypatch.setattr(feeding, "_EMBEDDED_BYTES", range(1 << 31))
+    memory = np.random.default_rng(0).integers(0, 256, 1100).astype(dtype)
+    work = chunking.Work(331, 1, chunking.Schedule(batch_size=4))
+    for offset in range(65):
+        items = memory[offset : offset + 993].reshape(331, 3)
+        copy, positions = chunking.map_chunks(_copied, work, items, refine=False)
+        assert_array_equal(copy, items)
+        assert_array_equal(positions, np.arange(331))
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC3"])
+def test_small_fits_take_the_brief_route_and_can_do_without_it(cov, monkeypatch):
+    X, y = regression(0, k=21)
+    expected = reference.fit(X, y, cov=cov)
+    assert_matches(rx.ols(X, y, cov=cov), expected)
+    assert stacked._fit_briefly._works
+    monkeypatch.setattr("regrax.core.host.calling_thread", lambda: None)
+    assert_matches(rx.ols(X, y, cov=cov), expected)
+
+
+def test_small_fits_work_under_a_users_mesh():
+    X, y = regression(0)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("a",))):
+        fit = rx.ols(X, y)
+    assert_matches(fit, reference.fit(X, y))
+
+
+def test_small_float32_arrays_stay_float32_on_the_default_device():
+    X, y = regression(0)
+    with jax.enable_x64(True):
+        fit = rx.ols(jnp.asarray(X, np.float32), jnp.asarray(y, np.float32))
+    for values in (fit.coef, fit.p):
+        assert (values.dtype, values.devices()) == (np.float32, {jax.devices()[0]})
+    assert_allclose(fit.coef, reference.fit(X, y).coef, 1e-4)
+
+
+def test_a_constant_response_needs_no_refinement(monkeypatch):
+    monkeypatch.setattr(stacked, "_compiled_fit", None)
+    with flagged():
+        fit = rx.ols(regression(0)[0], np.full(30, 0.1))
+    assert fit.status == rx.Status.CONSTANT_Y
+    assert_array_equal(fit.coef, [0.1, 0, 0, 0])
+
+
+def test_opposite_extreme_units_give_no_made_up_t():
+    X, y = regression(0)
+    with flagged():
+        fit = rx.ols(X * 1e200, y * 1e-200)
+    assert fit.status & rx.Status.INACCURATE
+    assert np.isnan(fit.t[1:]).all()
+
+
+def test_later_blocks_are_refined_at_once_if_the_first_ones_were():
+    X, y = regression(0, batch=(400,))
+    y = X.sum(axis=-1) + 1e-5 * y
+    y[-1] = regression(1)[1]
+    fit = rx.ols(X, y, batch_size=2)
+    for model in (0, 398, 399):
+        assert_matches(fit[model], reference.fit(X[model], y[model]), rtol=1e-7)
