@@ -6,7 +6,7 @@ PIN ?=
 TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-manual lint docs bench
+.PHONY: demo test test-options test-manual lint docs bench
 
 demo: $(VENV)/.has-cli
 	$(BIN)/regrax fit examples/bank_loans.csv --y npl \
@@ -15,7 +15,13 @@ demo: $(VENV)/.has-cli
 
 test: $(VENV)/.has-test
 	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" \
-		$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py
+		$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py \
+		--ignore tests/test_options.py
+
+# Every call with every pair of options, against the reference.
+test-options: $(VENV)/.has-test
+	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" JAX_NUM_CPU_DEVICES=2 \
+		$(BIN)/pytest -q -n 2 tests/test_options.py
 
 # Every example: in docstrings, the README, the manual and examples/.
 test-manual: $(VENV)/.has-test

@@ -102,8 +102,8 @@ def _fit_single(data: Data, method: Method) -> Estimate:
             return _fit_small(data, method)
         return fit_one(data, method, refine=None)
     if lies_on_host(data) and _is_brief(data):
-        on_host = data._replace(rows=padded(data.rows, method.model.real))
-        if packed := _fit_briefly(jax.tree.map(np.asarray, on_host), method):
+        rows, *origins = jax.tree.map(np.asarray, data)
+        if packed := _fit_briefly(Data(padded(rows, method.model.real), *origins), method):
             fit = packed.to_device()
             finished = np.asarray(fit.status) < UNFINISHED
             return fit if finished else _compiled_fit(data, method, refine=True)
