@@ -15,6 +15,7 @@ from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.many import groups
+from regrax.many.picking import placed
 from regrax.many.stacked import Method
 
 
@@ -68,6 +69,12 @@ def test_trouble_stays_in_its_group():
     assert len(caught) == 1
     for name in ("east", "south"):
         assert_matches(fit.named(name), reference.fit(X[labels == name], y[labels == name]))
+
+
+def test_refitted_models_join_results_of_the_other_kind_of_array():
+    for first, second in [(np, jnp), (jnp, np)]:
+        parts = [(None, first.arange(4, dtype="f4")), (np.array([2]), second.full(1, 9, "f4"))]
+        assert placed(parts, 4).tolist() == [0, 1, 9, 3]
 
 
 def test_each_group_is_shifted_to_its_own_offset():

@@ -27,13 +27,40 @@ def test_outcomes_equal_a_loop_with_and_without_gaps(seed):
         assert fit.n_dropped.tolist() == np.isnan(values).sum(axis=0).tolist()
 
 
-def test_very_many_outcomes_are_cut_into_overlapping_tiles():
+def test_very_many_outcomes_are_cut_into_blocks_and_strips():
     X, _, Y = outcomes(0, 1000, 601)
     Y[:20, 600] = np.nan
     fit = rx.ols_outcomes(X, Y, missing="drop")
     np.testing.assert_array_equal(fit.nobs, (Y == Y).sum(axis=0))
-    for j in (0, 59, 60, 333, 599, 600):
+    for j in (0, 63, 64, 333, 599, 600):
         assert_matches(fit[j], reference.fit(X, Y[:, j]), rtol=1e-8)
+
+
+@pytest.fixture
+def no_refits(monkeypatch):
+    for name in ("_refits", "_stacked_fits"):
+        monkeypatch.setattr(f"regrax.many.outcomes.{name}", None)
+
+
+def test_correlated_columns_and_flat_outcomes_need_no_refit(no_refits):
+    X, Y, gappy = outcomes(2)
+    X[:, 1] = X[:, 0] + X[:, 1] / 25
+    gappy[:, 5], gappy[:, 6] = Y[0, 5] + 0 * gappy[:, 5], np.nan
+    with pytest.warns(rx.RegraxWarning, match="CONSTANT_Y in 1 of 7"):
+        fit = rx.ols_outcomes(X, gappy, missing="drop")
+    assert fit.status[5:].tolist() == [rx.Status.CONSTANT_Y, rx.Status.NO_RESIDUAL_DF]
+    for j in range(5):
+        assert_matches(fit[j], reference.fit(X, gappy[:, j]))
+        assert_matches(rx.ols_outcomes(X, Y)[j], reference.fit(X, Y[:, j]))
+
+
+def test_tall_outcomes_in_fortran_order_with_a_hidden_constant(no_refits):
+    X, Y, _ = outcomes(3, 100_003)
+    X[:, 2] = 1
+    fit = rx.ols_outcomes(X, np.asfortranarray(Y), intercept=False)
+    expected = np.linalg.lstsq(X, Y)
+    np.testing.assert_allclose(fit.coef, expected[0].T, rtol=1e-9)
+    np.testing.assert_allclose(fit.r2, 1 - expected[1] / (len(Y) * Y.var(axis=0)), rtol=1e-9)
 
 
 def test_each_outcome_may_have_its_own_weights():

@@ -91,6 +91,15 @@ def test_a_robust_covariance_sees_each_window_alone():
     assert np.isnan(fit.se[18]).all()
 
 
+def test_windows_that_share_a_span_keep_its_trouble_apart():
+    X, y = regression(7, N)
+    X[:60, 2], X[20, 0] = np.arange(60) == 50, 1e200
+    with pytest.warns(rx.RegraxWarning, match="UNDEFINED_SE in 24 of"):
+        fit = rx.ols_rolling(X, y, WINDOW, cov="HC3")
+    assert np.isnan(fit.se[57:60]).tolist() == [[False, False, False, True]] * 3
+    assert_windows_match(fit, X, y, WINDOW, range(62, N, 2), cov="HC3")
+
+
 def test_a_batch_of_series_under_jit():
     X, y = regression(6, 50, 1, batch=(2,))
     fit = jax.jit(lambda y: rx.ols_rolling(X[0] + 2015, y, 20))(jnp.asarray(y, "float32"))

@@ -65,6 +65,18 @@ def test_hard_candidates_are_refitted_alone():
     assert scan.summary().tables[0].rows[0][0] == "d"
 
 
+def test_gaps_and_constant_candidates_need_no_refit(monkeypatch):
+    monkeypatch.setattr("regrax.many.scan._direct_tests", None)
+    (X, y), candidates = regression(3), genotypes(3, float)
+    candidates[:, 0] = 7
+    candidates[np.random.default_rng(0).random((30, 6)) < 0.15] = np.nan
+    with pytest.warns(rx.RegraxWarning, match="ALIASED in 1 of 6"):
+        scan = rx.ols_scan(candidates, y, X, missing="drop")
+    assert_scan_matches(scan, candidates, y, X, range(1, 6))
+    known = ~np.isnan(candidates[:, 0])
+    assert_matches(scan[0], reference.fit(X[known], y[known]), names=("df_resid", "sigma"))
+
+
 def test_a_scan_under_jit():
     (X, y), candidates = regression(2), genotypes(2)
     t = jax.jit(lambda candidates: rx.ols_scan(candidates, y, X).t)(candidates)

@@ -11,6 +11,13 @@ from reference import assert_matches
 from samples import regression, seeds, weighting
 
 import regrax as rx
+from regrax.core.chunking import Schedule, Work
+
+
+@pytest.fixture(autouse=True)
+def short_pools(monkeypatch):
+    """So that a few rows are split between pools, and their factors merged."""
+    monkeypatch.setattr("regrax.many.stream._pool_work", lambda _: Work(0, 1, Schedule(12)))
 
 
 def chunks(cuts, *arrays):
@@ -79,6 +86,18 @@ def test_no_chunk_is_kept():
     assert rx.ols_stream(stream()).nobs == 180
 
 
+def test_a_chunk_may_be_overwritten_once_the_next_is_asked_for():
+    X, y = regression(0)
+
+    def stream():
+        buffer = np.empty((5, 4))
+        for rows in np.split(np.c_[X, y], 6):
+            buffer[:] = rows
+            yield buffer[:, :3], buffer[:, 3]
+
+    assert_matches(rx.ols_stream(stream()), reference.fit(X, y))
+
+
 def test_the_first_frame_fixes_levels_and_transforms():
     X, y = regression(4)
     frame = pd.DataFrame({"y": y, "x": X[:, 0], "g": list("abc") * 8 + ["c"] * 6, "w": 1 + y**2})
@@ -113,6 +132,7 @@ def test_a_bad_chunk_is_named():
         ((X[:, :2], y), "X has 2 columns, but had 3"),
         ((X, y, {"weights": y**2}), "every chunk has weights"),
         ((X, np.where(np.arange(30) == 4, np.nan, y)), "y has NaN in row 4"),
+        ((X, np.where(np.arange(30) == 25, np.inf, y)), "y has inf in row 25"),
     ]:
         with pytest.raises(ValueError, match=f"{message}(.|\n)*chunk 1"):
             rx.ols_stream([(X, y), second])

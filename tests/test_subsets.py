@@ -67,6 +67,8 @@ def test_many_subsets_rebuild_their_bases_on_demand(monkeypatch):
     assert_subsets_match(fit, X, y)
     alone = reference.fit(X[:, 2:], y)
     np.testing.assert_allclose(fit[3].condition_number(), np.linalg.cond(alone.design))
+    X[:, 4] = X[:, 1] + 1e-5 * X[:, 4]
+    assert_subsets_match(rx.ols_subsets(X, y, masks), X, y, rtol=1e-6)
 
 
 def test_all_subsets_keep_a_factor_together():
@@ -76,7 +78,8 @@ def test_all_subsets_keep_a_factor_together():
     assert masks.astype(int).tolist() == [[0, 0, 0], [1, 1, 0], [0, 0, 1], [1, 1, 1]]
 
 
-def test_subsets_under_jit_and_grad():
+def test_subsets_under_jit_and_grad(monkeypatch):
+    monkeypatch.setattr(subsets_api, "_MOST_KEPT_BASIS_BYTES", 0)
     X, y = regression(3)
 
     def aic(y, masks):
@@ -85,6 +88,9 @@ def test_subsets_under_jit_and_grad():
     slope = jax.jit(jax.grad(aic))(jnp.asarray(y, "float32"), np.array([[1, 1, 1], [1, 0, 1]]))
     e = reference.fit(X[:, ::2], y).e
     np.testing.assert_allclose(slope, 2 * len(y) * e / (e @ e), atol=1e-4)
+    fit = jax.jit(lambda y: rx.ols_subsets(X, y, [[1, 1, 1], [1, 0, 1]]))(y)
+    np.testing.assert_allclose(fit.ss_residual[1], e @ e, rtol=1e-4)
+    np.testing.assert_allclose(fit.cov[0].diagonal(), fit.se[0] ** 2, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

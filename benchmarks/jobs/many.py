@@ -1,8 +1,10 @@
-"""Outcomes, groups, rolling windows, scans and subsets."""
+"""Outcomes, groups, rolling windows, scans, subsets and streams."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 import regrax as rx
@@ -17,6 +19,24 @@ def read(fit: Any) -> tuple[Any, Any, Any]:
     return fit.coef, fit.se, fit.r2
 
 
+def contest(
+    size: str, via: str, fit: Callable[..., Any], arrays: tuple[Any, ...], *peers: Peer
+) -> Contest:
+    """`fit(*arrays)` by way of NumPy, "JAX arrays", "jit" or "JAX float32". Peers use float64."""
+    if via == "NumPy":
+        return Contest(size, lambda: fit(*arrays), list(peers), rtol=1e-6)
+    wide = via != "JAX float32"
+    compiled = jax.jit(fit) if via == "jit" else fit
+    with jax.enable_x64(wide):
+        on_device = jax.device_put(arrays)
+
+    def call() -> Any:
+        with jax.enable_x64(wide):
+            return tuple(map(np.asarray, compiled(*on_device)))
+
+    return Contest(f"{size}, {via}", call, list(peers), *((1e-6, 1e-10) if wide else (1e-3, 1e-4)))
+
+
 def from_normal_equations(gram: Any, cross: Any, square: Any) -> tuple[Any, Any, Any]:
     """Batched, with the intercept first."""
     inverse, n = np.linalg.inv(gram), gram[:, 0, 0]
@@ -26,14 +46,22 @@ def from_normal_equations(gram: Any, cross: Any, square: Any) -> tuple[Any, Any,
     return coef, np.sqrt(variance), 1 - residual / (square - cross[:, 0] ** 2 / n)
 
 
-def outcome_data(n: int, k: int, m: int, order: str) -> tuple[Any, Any]:
+def outcome_data(n: int, k: int, m: int, order: str, correlation: float = 0) -> tuple[Any, Any]:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, k))
+    X[:, 1:2] = correlation * X[:, :1] + (1 - correlation**2) ** 0.5 * X[:, 1:2]
     return X, np.asarray(X @ rng.normal(size=(k, m)) + rng.normal(size=(n, m)), order=order)  # type: ignore[call-overload]
 
 
-def outcomes(n: int = 1000, k: int = 10, m: int = 20_000, order: str = "C") -> Contest:
-    X, Y = outcome_data(n, k, m, order)
+def outcomes(
+    n: int = 1000,
+    k: int = 10,
+    m: int = 20_000,
+    order: str = "C",
+    via: str = "NumPy",
+    correlation: float = 0,
+) -> Contest:
+    X, Y = outcome_data(n, k, m, order, correlation)
 
     def nilearn() -> Call:
         from nilearn.glm import OLSModel
@@ -48,10 +76,15 @@ def outcomes(n: int = 1000, k: int = 10, m: int = 20_000, order: str = "C") -> C
         return call
 
     size = f"n={n:,}, k={k}, {m:,} outcomes" + ", Fortran order" * (order == "F")
-    return Contest(size, lambda: read(rx.ols_outcomes(X, Y)), [Peer("nilearn", nilearn, 3)])
+    size += f", two columns correlated {correlation}" * (correlation > 0)
+    return contest(
+        size, via, lambda *data: read(rx.ols_outcomes(*data)), (X, Y), Peer("nilearn", nilearn, 3)
+    )
 
 
-def gaps(n: int = 1000, k: int = 10, m: int = 20_000, order: str = "C") -> Contest:
+def gaps(
+    n: int = 1000, k: int = 10, m: int = 20_000, order: str = "C", via: str = "NumPy"
+) -> Contest:
     X, Y = outcome_data(n, k, m, order)
     Y[np.random.default_rng(1).random(Y.shape) < 0.05] = np.nan
 
@@ -68,14 +101,18 @@ def gaps(n: int = 1000, k: int = 10, m: int = 20_000, order: str = "C") -> Conte
             parts.append(from_normal_equations(gram, filled.T @ A, square))
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
-    return Contest(
+    return contest(
         f"n={n:,}, k={k}, {m:,} outcomes, 5% missing" + ", Fortran order" * (order == "F"),
-        lambda: read(rx.ols_outcomes(X, Y, missing="drop")),
-        [Peer("tuned NumPy", lambda: tuned)],
+        via,
+        lambda *data: read(rx.ols_outcomes(*data, missing="drop")),
+        (X, Y),
+        Peer("tuned NumPy", lambda: tuned),
     )
 
 
-def groups(n: int = 2_000_000, k: int = 5, count: int = 20_000, giant: int = 0) -> Contest:
+def groups(
+    n: int = 2_000_000, k: int = 5, count: int = 20_000, giant: int = 0, via: str = "NumPy"
+) -> Contest:
     X, y = regression_data(n, k)
     rng = np.random.default_rng(1)
     shares = rng.uniform(0.2, 1.8, count)
@@ -105,27 +142,39 @@ def groups(n: int = 2_000_000, k: int = 5, count: int = 20_000, giant: int = 0) 
         return call
 
     size = f"{n:,} rows, k={k}, {count:,} groups" + f", one of {giant:,}" * (giant > 0)
-    peers = [Peer("polars-ds", polars_ds, 10)]
-    return Contest(size, lambda: read(rx.ols_groups(X, y, labels)), peers, rtol=1e-6)
+    peer = Peer("polars-ds", polars_ds, 10)
+    return contest(size, via, lambda *data: read(rx.ols_groups(*data, labels)), (X, y), peer)
 
 
-def rolling(n: int = 100_000, k: int = 5, window: int = 250) -> Contest:
+def rolling(
+    n: int = 100_000,
+    k: int = 5,
+    window: int = 250,
+    cov: str = "classical",
+    via: str = "NumPy",
+    share: float = 1,
+) -> Contest:
+    """The peer fits the first `share` of the whole windows."""
     X, y = regression_data(n, k)
+    rows = window - 1 + round(share * (n - window + 1))
 
     def statsmodels() -> Call:
         from statsmodels.regression.rolling import RollingOLS
 
         def call() -> Any:
             with warnings.catch_warnings(action="ignore"):
-                fit = RollingOLS(y, with_ones(X), window, missing="skip").fit()
+                model = RollingOLS(y[:rows], with_ones(X[:rows]), window, missing="skip")
+                fit = model.fit(cov_type=cov.replace("classical", "nonrobust"))
                 return fit.params, fit.bse, fit.rsquared
 
         return call
 
-    return Contest(
-        f"n={n:,}, k={k}, window {window:,}",
-        lambda: read(rx.ols_rolling(X, y, window)),
-        [Peer("statsmodels", statsmodels, 50)],
+    return contest(
+        f"n={n:,}, k={k}, window {window:,}" + f", {cov}" * (cov != "classical"),
+        via,
+        lambda *data: read(rx.ols_rolling(*data, window, cov=cov)),
+        (X, y),
+        Peer("statsmodels", statsmodels, 50, share),
     )
 
 
@@ -161,13 +210,15 @@ def rolling_coefficients(n: int = 100_000, k: int = 5, window: int = 250) -> Con
     )
 
 
-def scan(n: int = 1000, k: int = 10, m: int = 100_000, order: str = "C") -> Contest:
+def scan(
+    n: int = 1000, k: int = 10, m: int = 100_000, order: str = "C", via: str = "NumPy"
+) -> Contest:
     covariates, y = regression_data(n, k)
     genotypes = np.random.default_rng(1).integers(0, 3, (n, m), np.int8)
     genotypes = np.asarray(genotypes, order=order)  # type: ignore[call-overload]
 
-    def ours() -> Any:
-        found = rx.ols_scan(genotypes, y, covariates)
+    def ours(*data: Any) -> Any:
+        found = rx.ols_scan(*data)
         return found.coef, found.se, found.partial_r2
 
     def tuned() -> Any:
@@ -185,19 +236,25 @@ def scan(n: int = 1000, k: int = 10, m: int = 100_000, order: str = "C") -> Cont
         return coef, np.sqrt((total - explained) / (n - k - 2) / square), explained / total
 
     size = f"n={n:,}, {k} covariates, {m:,} int8 candidates" + ", Fortran order" * (order == "F")
-    return Contest(size, ours, [Peer("tuned NumPy", lambda: tuned)])
+    return contest(size, via, ours, (genotypes, y, covariates), Peer("tuned NumPy", lambda: tuned))
 
 
-def subsets(n: int = 1000, k: int = 20) -> Contest:
+def subsets(
+    n: int = 1000, k: int = 20, m: int = 0, density: float = 0.5, via: str = "NumPy"
+) -> Contest:
+    """All subsets, or m random ones that have each column with probability `density`."""
     X, y = regression_data(n, k)
-    masks = (np.arange(1 << k)[:, None] >> np.arange(k) & 1).astype(bool)
+    if m:
+        masks = np.random.default_rng(1).random((m, k)) < density
+    else:
+        masks = (np.arange(1 << k)[:, None] >> np.arange(k) & 1).astype(bool)
 
     def tuned() -> Any:
         A = with_ones(X)
         gram, cross = A.T @ A, A.T @ y
         coef, se = np.full((2, len(masks), k + 1), np.nan)
         r2, sizes = np.empty(len(masks)), masks.sum(axis=1)
-        for size in range(k + 1):
+        for size in np.flatnonzero(np.bincount(sizes)):
             alike = np.flatnonzero(sizes == size)
             for chosen in np.array_split(alike, -(-len(alike) // 2000)):
                 terms = np.zeros((len(chosen), size + 1), np.intp)
@@ -207,48 +264,108 @@ def subsets(n: int = 1000, k: int = 20) -> Contest:
                 coef[cells], se[cells], r2[chosen] = from_normal_equations(own, cross[terms], y @ y)
         return coef, se, r2
 
-    return Contest(
-        f"n={n:,}, all {1 << k:,} subsets of {k} columns",
-        lambda: read(rx.ols_subsets(X, y, masks)),
-        [Peer("tuned NumPy", lambda: tuned)],
+    return contest(
+        f"n={n:,}, {'' if m else 'all '}{len(masks):,} subsets of {k} columns",
+        via,
+        lambda *data: read(rx.ols_subsets(*data, masks)),
+        (X, y),
+        Peer("tuned NumPy", lambda: tuned),
     )
 
 
-_WIDTHS: list[dict[str, Any]] = [{"k": 1}, {"k": 50, "m": 2000}, {"k": 200, "m": 200}]
-_SHAPES: list[dict[str, Any]] = [{"m": 2000}, {"m": 200_000}, {"n": 997, "m": 19_997}]
+def stream(n: int = 2_000_000, k: int = 20, chunk: int = 50_000, via: str = "NumPy") -> Contest:
+    X, y = regression_data(n, k)
+    chunks = tuple((X[i : i + chunk], y[i : i + chunk]) for i in range(0, n, chunk))
+
+    def finish(gram: Any) -> Any:
+        found = from_normal_equations(gram[None, :-1, :-1], gram[None, -1, :-1], gram[-1, -1])
+        return tuple(part[0] for part in found)
+
+    def by_qr() -> Any:
+        triangle = np.zeros((0, k + 2))
+        for X, y in chunks:
+            for start in range(0, len(y), 2000):
+                rows = np.column_stack([with_ones(X[start:][:2000]), y[start:][:2000]])
+                triangle = np.linalg.qr(np.vstack([triangle, rows]), "r")
+        return finish(triangle.T @ triangle)
+
+    def tuned() -> Any:
+        gram = np.zeros((k + 2, k + 2))
+        for X, y in chunks:
+            sides = np.stack([np.ones(len(y)), y])
+            gram[1:-1, 1:-1] += X.T @ X
+            gram[:: k + 1, 1:-1] += sides @ X
+            gram[:: k + 1, :: k + 1] += sides @ sides.T
+        gram[1:-1, 0] = gram[0, 1:-1]
+        return finish(gram)
+
+    return contest(
+        f"n={n:,}, k={k}, chunks of {chunk:,}",
+        via,
+        lambda *chunks: read(rx.ols_stream(chunks)),
+        chunks,
+        Peer("NumPy, updated QR", lambda: by_qr),
+        Peer("tuned NumPy", lambda: tuned),
+    )
+
 
 JOBS = [
-    Job("many outcomes", outcomes, [*_SHAPES, {"k": 1}, {"k": 50}, {"k": 200}, {"order": "F"}]),
-    Job("outcomes with gaps", gaps, [*_SHAPES, *_WIDTHS, {"order": "F"}]),
+    Job(
+        "many outcomes",
+        outcomes,
+        [
+            {"n": 100, "k": 3, "m": 200},
+            {"m": 200_000},
+            {"n": 200_003, "k": 1, "m": 50},
+            {"k": 200, "m": 5000},
+            {"n": 997, "m": 1999, "correlation": 0.9999},
+            {"via": "jit"},
+            {"via": "JAX float32"},
+        ],
+    ),
+    Job(
+        "outcomes with gaps",
+        gaps,
+        [{"n": 50, "k": 1, "m": 200_000}, {"k": 50, "m": 1000}, {"m": 1999, "order": "F"}],
+    ),
     Job(
         "ragged groups",
         groups,
         [
-            {"n": 200_000, "count": 2000},
-            {"n": 20_000_000, "count": 200_000},
-            {"k": 1},
-            {"n": 200_000, "k": 50, "count": 400},
-            {"n": 100_000, "k": 200, "count": 50},
-            {"count": 50_000, "giant": 1_000_000},
+            {"n": 1000, "k": 1, "count": 20},
+            {"n": 100_000, "k": 50, "count": 200},
+            {"count": 5000, "giant": 1_000_000},
+            {"n": 200_000, "count": 2000, "via": "jit"},
         ],
     ),
     Job(
         "rolling windows",
         rolling,
         [
-            {"n": 10_000},
-            {"n": 1_000_000},
-            {"window": 25_000},
-            {"k": 1},
-            {"n": 10_007, "k": 50},
-            {"n": 1000, "k": 200, "window": 500},
+            {"n": 200, "k": 1, "window": 20},
+            {"n": 1_000_000, "share": 0.005},
+            {"window": 25_000, "share": 0.1},
+            {"n": 3001, "k": 50},
+            {"n": 20_000, "cov": "HC0", "share": 0.25},
+            {"n": 12_000, "window": 2500, "cov": "HC0", "share": 0.25},
         ],
     ),
     Job("coefficients of rolling fits", rolling_coefficients),
     Job(
         "scan of candidates",
         scan,
-        [{"m": 10_000}, {"m": 1_000_000}, {"k": 1}, {"k": 50}, {"k": 200}, {"order": "F"}],
+        [
+            {"n": 100, "k": 1, "m": 200},
+            {"n": 20_011, "m": 20_000, "order": "F"},
+            {"k": 200, "m": 10_000},
+            {"order": "F"},
+            {"via": "jit"},
+        ],
     ),
-    Job("column subsets", subsets, [{"k": 10}, {"k": 16}, {"n": 1_000_000, "k": 16}]),
+    Job(
+        "column subsets",
+        subsets,
+        [{"k": 10}, {"n": 1_000_000, "k": 16}, {"k": 200, "m": 2000, "density": 0.05}],
+    ),
+    Job("stream", stream, [{"n": 1_000_000, "k": 5, "chunk": 1000}, {"n": 50_000, "k": 200}]),
 ]

@@ -11,11 +11,11 @@ from regrax.core.statistics import Estimate
 from regrax.core.status import Status
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
-from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import row_index
 from regrax.many.columns import host_view
 from regrax.many.groups import dropped_by_group, fit_groups
-from regrax.many.outcomes import fit_outcomes
+from regrax.many.outcomes import fit_outcomes, without_nan
 from regrax.many.rolling import dropped_by_window, fit_rolling
 from regrax.many.windows import Windows
 from regrax.results.fit import Fit, FitArrays
@@ -53,6 +53,8 @@ def ols_outcomes(
     >>> fit.coef[:, 1].round(3), fit.df_resid
     (array([ 1.029, -0.649]), array([4, 3]))
     """
+    # Classical fits find the gaps in Y as they read it.
+    classical = isinstance(cov, str) and cov.lower() == "classical"
     problem = prepare(
         X,
         host_view(Y),
@@ -63,15 +65,18 @@ def ols_outcomes(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
         outcomes=True,
+        mask_y=not classical,
         beside=Y if isinstance(Y, jax.Array) else None,
     )
-    estimate = problem.precision.run(fit_outcomes, problem.data, problem.method)
-    problem.report(estimate.status)
-    rows = problem.data.rows
-    if rows.keep is not None and rows.weights is None and rows.frequencies is None:
-        dropped = problem.precision.run(operator.sub, rows.X.shape[-2], estimate.nobs)
+    rows, run = problem.data.rows, problem.precision.run
+    gaps = classical and problem.drops and rows.y.dtype.kind not in "biu" and may_hold_nan(rows.y)
+    estimate = run(fit_outcomes, problem.data, problem.method, gaps)
+    if (gaps or rows.keep is not None) and rows.weights is None and rows.frequencies is None:
+        dropped = run(operator.sub, rows.X.shape[-2], estimate.nobs)
     else:
+        problem = problem._replace(data=run(without_nan, problem.data)) if gaps else problem
         dropped = problem.n_dropped(estimate.status.shape)
+    problem.report(estimate.status)
     if problem.labels.outcomes is None:
         return Fit(FitArrays(estimate, dropped), problem.labels)
     return _named_fit(problem, estimate, dropped, Names("outcome", problem.labels.outcomes))

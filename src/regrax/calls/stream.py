@@ -161,6 +161,7 @@ class _Totals:
         self.stream: Stream | None = None
         self.dropped: Any = None
         self.nobs = 0
+        self.spare: list[Pool] = []
 
     def pools(self, problems: Iterator[tuple[int, Problem]]) -> Iterator[Pool]:
         """Host chunks, cut anew. JAX chunks and very long ones are taken in at once."""
@@ -176,7 +177,7 @@ class _Totals:
                 self._add(self._checked_factor(number, problem.data), origins)
                 continue
             while done < len(rows.X):
-                pool = pool or Pool(rows)
+                pool = pool or (self.spare.pop().emptied() if self.spare else Pool(rows))
                 done = pool.add(number, rows, done)
                 if pool.filled == pool.length:
                     yield pool
@@ -200,6 +201,7 @@ class _Totals:
             for number, start, place in pool.places:
                 self._checked_factor(number, Data(pool.part(place, start)))
         self._add(factor, self.first.data)
+        self.spare.append(pool)
 
     def _checked_factor(self, number: int, data: Data) -> Factor:
         problem = self.first._replace(data=data)

@@ -43,20 +43,25 @@ class Sheet(NamedTuple):
     layout: Layout
 
     @classmethod
-    def of(cls, rows: Rows) -> "Sheet":
+    def of(cls, rows: Rows, skips_nan: bool = False) -> "Sheet":
         """From (m, n) arrays. Traced ones are taken to be transposes, which XLA then cancels."""
         y = rows.y
         upright = y.strides[0] < y.strides[1] if isinstance(y, np.ndarray) else is_traced(y)
-        return cls(_transposed(rows), Layout(0)) if upright else cls(rows, Layout(1))
+        return cls(_transposed(rows) if upright else rows, Layout(int(not upright), skips_nan))
 
     @property
     def by_column(self) -> Rows:
         return self.stored if self.layout.row_axis else _transposed(self.stored)
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether the columns may differ in their rows or weights."""
+        return self.layout.skips_nan or len(jax.tree.leaves(self.stored)) > 1
+
+    @property
     def shape(self) -> tuple[int, int]:
         """(n, m)."""
-        return self.stored.y.shape[:: -1 if self.layout.row_axis else 1]  # type: ignore[no-any-return]
+        return self.stored.y.shape[:: -1 if self.layout.row_axis else 1]
 
     def ordered(self, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
         return (of_columns, of_rows) if self.layout.row_axis else (of_rows, of_columns)
@@ -194,7 +199,7 @@ def _tall_sums(sheet: Sheet, features: Features, model: Model) -> ColumnSums:
 def _whole_row_sums(fresh: Array, items: Tree, shift: Array, layout: Layout, model: Model) -> Tree:
     own, common, shared = items
     rows = Sheet(own, layout).beside(lambda x: x, common.keeping(fresh))
-    return _sums(rows, *_transposed(shared), shift, model, 0)
+    return _sums(rows, _transposed(shared), shift, model, 0)
 
 
 def _strip_sums(
@@ -257,11 +262,11 @@ def _tile_sums(
 
     rows = sheet.beside(own, common.keeping(fresh))
     parts = jax.tree.map(shared, (features.columns, features.pairs))
-    return _sums(rows, *parts, shift, model, sheet.layout.row_axis)
+    return _sums(rows, parts, shift, model, sheet.layout.row_axis)
 
 
 def _sums(
-    rows: Rows, columns: Array, pairs: Array, shift: Array, model: Model, axis: int
+    rows: Rows, features: tuple[Array, Array], shift: Array, model: Model, axis: int
 ) -> tuple[ResponseMoments, Array, Tally | None]:
     """The rows of a tile lie along `axis`."""
 
@@ -270,7 +275,7 @@ def _sums(
         # Left to itself, XLA would swap the factors to save the transpose, and take twice as long.
         return lax.optimization_barrier(product).T
 
-    shift = jnp.expand_dims(shift, axis)
+    (columns, pairs), shift = features, jnp.expand_dims(shift, axis)
     z, spread = target(rows, shift, 1.0, model), None
     if rows.y.dtype.itemsize == 1 and rows.mass() is None and z.shape[axis] <= _MOST_BYTE_ROWS:
         whole = rows.kept(rows.y.astype(np.int32) - shift.astype(np.int32) * model.intercept)

@@ -23,9 +23,9 @@ from regrax.core.arrays import (
 )
 from regrax.core.chunking import Work, bytes_per_item, fits_one_block, map_chunks
 from regrax.core.design import Design, first_design, rounding_level
-from regrax.core.moments import Model, Moments, Tally, first_moments, tally
+from regrax.core.moments import Model, Tally, tally
 from regrax.core.response import Response
-from regrax.core.rows import Rows, sum_rows, with_constant
+from regrax.core.rows import Rows, products, sum_rows, with_constant
 from regrax.core.solve import Solution
 from regrax.core.staging import Kernel, rearrangement, when
 from regrax.many.stacked import padded
@@ -64,20 +64,24 @@ def settled_factor(rows: Rows, quick: tuple[Factor, Array], model: Model) -> Fac
 def _gram_factor(rows: Rows, model: Model) -> tuple[Factor, Array]:
     """The factor from one pass, and whether its triangle has too few digits."""
     anchor = rows.anchor(model.real)
-    return _from_moments(sum_rows(first_moments, rows, *anchor, model), anchor, model)  # type: ignore[no-any-return]
+    return _from_gram(*sum_rows(_gram, rows, *anchor, model), anchor, model)
 
 
 gram_factor = Kernel(_gram_factor)
 
 
+def _gram(rows: Rows, shift: Array, y_shift: Array, model: Model) -> tuple[Array, Tally]:
+    columns = joint_columns(rows, shift, y_shift, model)
+    return products(rows.weigh(columns), columns), tally(rows, model)
+
+
 @Kernel
-def _from_moments(
-    moments: Moments, anchor: tuple[Array, Array], model: Model
+def _from_gram(
+    gram: Array, counts: Tally, anchor: tuple[Array, Array], model: Model
 ) -> tuple[Factor, Array]:
-    counts, gram, (cross, square, _) = moments
-    gram = jnp.block([[gram, cross[:, None]], [cross, square]])
     shift = jnp.append(*anchor)
-    design = first_design(shift, gram, counts, model)
+    # A column that is constant in these rows is zeros once shifted, and costs no digits.
+    design = first_design(shift, gram + jnp.diag(jnp.all(gram == 0, axis=0)), counts, model)
     triangle = jnp.where(design.plain, jnp.triu(design.transform.T @ gram), 0)
     shift = jnp.where(counts.nobs > 0, shift, 0)
     return Factor(shift, triangle, counts, design.status), ~design.settled
@@ -110,7 +114,7 @@ def _in_pieces(items: Rows, *, length: int) -> Rows:
 def _row_triangles(
     _positions: Array, pieces: Rows, anchor: tuple[Array, Array], model: Model, *, refine: bool
 ) -> Array:
-    return lax.map(lambda rows: _row_triangle(rows, anchor, model), pieces)
+    return jax.vmap(lambda rows: _row_triangle(rows, anchor, model))(pieces)
 
 
 def _row_triangle(rows: Rows, anchor: tuple[Array, Array], model: Model) -> Array:
@@ -128,19 +132,18 @@ def small_factor(rows: Rows, model: Model) -> Factor:
 
 
 def _stack_triangles(_positions: Array, stacks: Array, *, refine: bool) -> Array:
-    return lax.map(lambda stack: triangle_of(stack.reshape(-1, stack.shape[-1]).T), stacks)
+    return jax.vmap(lambda stack: triangle_of(stack.reshape(-1, stack.shape[-1]).T))(stacks)
 
 
 def triangle_of(columns: Array) -> Array:
     """R of the QR factorisation, for columns that lie along the last axis."""
     position = jnp.arange(len(columns))
-    # A product is three times as fast as a sum on long columns, but slower under `vmap`.
-    long = columns.shape[1] >= _ROWS_PER_PIECE // 2
 
     def step(rest: Array, j: Array) -> tuple[Array, Array]:
         direction, length = split_length(rest[j])
-        shares = rest @ direction if long else jnp.sum(rest * direction, axis=1)
-        shares = jnp.where(position > j, shares, 0)
+        # XLA would divide again for every entry of the rest.
+        direction = lax.optimization_barrier(direction)
+        shares = jnp.where(position > j, jnp.sum(rest * direction, axis=1), 0)
         return rest - shares[:, None] * direction, jnp.where(position == j, length, shares)
 
     return lax.scan(step, columns, position)[1]

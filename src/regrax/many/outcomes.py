@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, is_traced, namespace
+from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
 from regrax.core.batching import Batched
 from regrax.core.chunking import Schedule, Work, bytes_per_item, fits_one_block, map_chunks
 from regrax.core.design import Design, first_design
@@ -33,96 +33,101 @@ _MOST_SHARED_BYTES = 1 << 27
 _MOST_PAIRED_PREDICTORS = 60
 
 
-def fit_outcomes(data: Data, method: Method) -> Estimate:
-    """The outcomes lie along the last axis of the batch."""
-    if not _is_summed(data, method):
-        return fit_stacked(data, method)
+class _Outcomes(NamedTuple):
+    """The data, split into what differs between the outcomes and what they share."""
+
+    sheet: Sheet
+    y_origin: Array
+    common: Data
+
+    @property
+    def own(self) -> Data:
+        return Data(self.sheet.by_column, None, self.y_origin)
+
+    def joined(self, own: Data) -> Data:
+        """The data of some or all outcomes, or of one."""
+        data = jax.tree.map(
+            lambda a, b: b if a is None else a, own, self.common, is_leaf=lambda x: x is None
+        )
+        return without_nan(data) if self.sheet.layout.skips_nan else data
+
+
+def without_nan(data: Data) -> Data:
+    return data._replace(rows=data.rows.keeping(data.rows.y == data.rows.y))
+
+
+def fit_outcomes(data: Data, method: Method, skips_nan: bool) -> Estimate:
+    """The outcomes lie along the last axis of the batch. With `skips_nan`, y has no mask yet."""
+    outcomes = None if method.covariance else _split(data, skips_nan)
+    if outcomes is None:
+        return fit_stacked(without_nan(data) if skips_nan else data, method)
     if is_traced(data):
-        return _traced_fits(data, method)
-    own, common = _split(data)
-    sheet = Sheet.of(own.rows)
-    small = fits_one_block(None, len(own.rows.y) * bytes_per_item(own))
-    arguments = sheet, own.y_origin, common, method
+        return _traced_fits(outcomes, method)
+    (m, _), k, size = data.rows.y.shape, data.rows.X.shape[1], bytes_per_item(outcomes.own)
     fits = None
-    if small and method.schedule == Schedule():
-        fits = _quick_fits_at_once(*arguments, refine=False)
+    if method.schedule == Schedule() and fits_one_block(None, m * size + data.rows.X.nbytes):
+        fits = _quick_fits_at_once(outcomes, method, refine=False)
     if fits is None or (fits.status >= UNFINISHED).all():
-        fits = _quick_fits(*arguments, refine=True)
+        fits = _quick_fits(outcomes, method, refine=True)
     if (fits.status >= UNFINISHED).all():
-        return fit_stacked(data, method)
-    shared = None if _has_gaps(own.rows) else fits.geometry
+        return _stacked_fits(outcomes, method)
+    gaps = outcomes.sheet.has_gaps
 
     def refit(chosen: Array) -> Any:
-        size = bytes_per_item(own) * (1 if shared else common.rows.X.shape[1] + 2)
-        work = Work(len(chosen), size, method.schedule, efficient_step=32 if shared else 1)
-        part = jax.tree.map(lambda x: x[chosen], own)
-        return map_chunks(_refits, work, part, common, method, refine=True)
+        work = Work(len(chosen), size * (k + 2 if gaps else 1), method.schedule, 1 if gaps else 32)
+        own = jax.tree.map(lambda x: x[chosen], outcomes.own)
+        return map_chunks(
+            _refits, work, own, outcomes.common, Constant(skips_nan), method, refine=True
+        )
 
-    if shared is None:
-        return refitted(fits, refit, bytes_per_item(own))
-    fits = refitted(fits._replace(geometry=None), refit, bytes_per_item(own))
-    return fits._replace(geometry=_for_all(shared, count=len(own.rows.y)))
-
-
-def _refits(_: Array, own: Data, common: Data, method: Method, *, refine: bool) -> Estimate:
-    fits = jax.vmap(lambda part: fit_one(_whole(part, common), method, refine=refine))(own)
-    return fits if _differ(own.rows) else fits._replace(geometry=None)
+    if gaps:
+        return refitted(fits, refit, size)
+    shared = _for_all(fits.geometry, count=m)
+    return refitted(fits._replace(geometry=None), refit, size)._replace(geometry=shared)
 
 
-def _differ(own: Rows) -> bool:
-    """Whether the outcomes differ in their rows or weights."""
-    return len(jax.tree.leaves(own)) > 1
+def _split(data: Data, skips_nan: bool) -> _Outcomes | None:
+    """None for a batch of another shape, or if what the outcomes share would be too large."""
+    batch, rows = Batched(data, data.ranks()), data.rows
+    if (
+        rows.X.ndim != 2
+        or batch.shape() != rows.y.shape[:-1]
+        or len(rows.y) == 1
+        or rows.y.ndim != 2
+    ):
+        return None
+    own, common = (jax.tree.unflatten(jax.tree.structure(data), x) for x in batch.split())
+    sheet, (n, k) = Sheet.of(own.rows, skips_nan), rows.X.shape
+    if sheet.has_gaps and k > _MOST_PAIRED_PREDICTORS:
+        return None
+    width = (k + 1) * (k + 2) // 2 if sheet.has_gaps else k + 1
+    return _Outcomes(sheet, own.y_origin, common) if 8 * n * width <= _MOST_SHARED_BYTES else None
 
 
-def _has_gaps(rows: Rows) -> bool:
-    """Whether the outcomes differ in their rows or weights."""
-    vectors = jax.tree.leaves((rows.weights, rows.frequencies, rows.keep))
-    return any(vector.size > vector.shape[-1] for vector in vectors)
+def _refits(
+    _: Array, own: Data, common: Data, skips_nan: Constant, method: Method, *, refine: bool
+) -> Estimate:
+    chunk = _Outcomes(Sheet.of(own.rows, skips_nan.value), own.y_origin, common)
+    fits = jax.vmap(lambda one: fit_one(chunk.joined(one), method, refine=refine))(own)
+    return fits if chunk.sheet.has_gaps else fits._replace(geometry=None)
 
 
-def _is_summed(data: Data, method: Method) -> bool:
-    rows = data.rows
-    if method.covariance is not None or rows.X.ndim != 2 or len(rows.y) == 1:
-        return False
-    if Batched(data, data.ranks()).shape() != rows.y.shape[:1] or rows.y.ndim != 2:
-        return False
-    (n, k), gaps = rows.X.shape, _has_gaps(rows)
-    width = (k + 1) * (k + 2) // 2 if gaps else k + 1
-    return 8 * n * width <= _MOST_SHARED_BYTES and (k <= _MOST_PAIRED_PREDICTORS or not gaps)
-
-
-def _split(data: Data) -> tuple[Data, Data]:
-    """What differs between outcomes, and what they share."""
-    structure = jax.tree.structure(data)
-    own, common = Batched(data, data.ranks()).split()
-    return jax.tree.unflatten(structure, own), jax.tree.unflatten(structure, common)
-
-
-def _whole(own: Data, common: Data) -> Data:
-    def either(mine: Array, shared: Array) -> Array:
-        return shared if mine is None else mine
-
-    return jax.tree.map(either, own, common, is_leaf=lambda x: x is None)  # type: ignore[no-any-return]
+def _stacked_fits(outcomes: _Outcomes, method: Method) -> Estimate:
+    return fit_stacked(outcomes.joined(outcomes.own), method)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _traced_fits(data: Data, method: Method) -> Estimate:
-    own, common = _split(data)
-    sheet = Sheet.of(own.rows)
-    fits = _quick_fits(sheet, own.y_origin, common, method, refine=True)
-    if not _has_gaps(own.rows):
-        fits = fits._replace(geometry=_for_all(fits.geometry, count=len(own.rows.y)))
-
-    def again() -> Estimate:
-        return fit_stacked(_whole(own._replace(rows=sheet.by_column), common), method)
-
-    return when((fits.status >= UNFINISHED).any(), again, fits)
+def _traced_fits(outcomes: _Outcomes, method: Method) -> Estimate:
+    fits = _quick_fits(outcomes, method, refine=True)
+    if not outcomes.sheet.has_gaps:
+        fits = fits._replace(geometry=_for_all(fits.geometry, count=len(fits.status)))
+    return when((fits.status >= UNFINISHED).any(), lambda: _stacked_fits(outcomes, method), fits)
 
 
 @_traced_fits.defjvp
 def _traced_fits_jvp(method: Method, primals: Tree, tangents: Tree) -> Tree:
     """A stacked fit has the solver's own derivative rule, which keeps failures apart."""
-    return jax.jvp(lambda data: fit_stacked(data, method), primals, tangents)
+    return jax.jvp(lambda outcomes: _stacked_fits(outcomes, method), primals, tangents)
 
 
 class _Frame(NamedTuple):
@@ -133,11 +138,9 @@ class _Frame(NamedTuple):
     outer: Design | None = None
 
 
-def _quick_fits(
-    sheet: Sheet, y_origin: Array, common: Data, method: Method, *, refine: bool
-) -> Estimate:
+def _quick_fits(outcomes: _Outcomes, method: Method, *, refine: bool) -> Estimate:
     """From one pass over Y. Outcomes without gaps get one geometry for all."""
-    model, gaps = method.model, _has_gaps(sheet.stored)
+    (sheet, y_origin, common), model, gaps = outcomes, method.model, outcomes.sheet.has_gaps
     rows = _tame(common.rows.X, model) if gaps else common.rows
     design = solve(rows, model, refine=refine).design
     features, frame = (_own_frames if gaps else _shared_frame)(common, rows, design, model)

@@ -75,7 +75,7 @@ def refitted(results: T, refit: Callable[[Array], T], model_bytes: int) -> T:
     most = max(SLAB_BYTES // model_bytes, 1)
     slabs = in_slabs(np.resize(chosen, max(len(chosen), min(bucket(len(chosen)), most))), most)
     redone = ((slab, refit(slab)) for slab in slabs)
-    return placed(itertools.chain([(None, results)], redone), len(status))  # type: ignore[no-any-return]
+    return placed(itertools.chain([(None, results)], redone), len(status))
 
 
 @Kernel

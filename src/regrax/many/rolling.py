@@ -63,6 +63,8 @@ def _fit_series(data: Data, windows: Windows, method: Method, *, refine: bool | 
         schedule = dataclasses.replace(schedule, batch_size=-(-schedule.batch_size // windows.tile))
     tile_bytes = windows.tile * _window_bytes(rows)
     work = Work(windows.tiles, tile_bytes * (4 if spanned else 1), schedule)
+    # With a power of two of windows in a step, their entries would share the cache's sets.
+    work = work._replace(efficient_step=work.step(True) | 1)
     all_tiles = Work(windows.blocks * windows.tiles_per_block, tile_bytes // 4)
     anchors = _anchors(rows, windows, model)
     parts = map_chunks(_tile_sums, all_tiles, None, rows, anchors, windows, model, refine=False)
@@ -170,11 +172,11 @@ def _tile_fits(
     def quickly(span: Span, sums: Sums) -> Estimate:
         nobs = joint_tally(*sums, model).nobs
         sums = jax.tree.map(lambda x: jnp.where(_is_wanted(span.end, nobs, windows), x, 0), sums)
-        solution = summed_solution(*sums, span.anchor, model)
-        if method.covariance is None:
+        solution = summed_solution(sums.gram, sums.tallies, span.anchor, model)
+        if not isinstance(method.covariance, Heteroskedastic):
             return conclude(data, solution, method)._replace(nobs=nobs)
         over_span = dataclasses.replace(method, covariance=OverSpan(method.covariance))
-        fit = conclude(data._replace(rows=span), solution, over_span)
+        fit = conclude(data._replace(rows=span), solution, over_span)  # type: ignore[arg-type]
         status = fit.status | flag(has(fit.status, _ROBUST_TROUBLE), UNFINISHED)
         return fit._replace(nobs=nobs, status=status)
 

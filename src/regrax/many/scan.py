@@ -66,7 +66,7 @@ class Projection(NamedTuple):
 
 
 def project(rows: Rows, model: Model, refine: bool = True) -> Projection:
-    return _projection(rows, solve(rows, model, refine=refine), model)  # type: ignore[no-any-return]
+    return _projection(rows, solve(rows, model, refine=refine), model)
 
 
 @Kernel
@@ -123,7 +123,7 @@ def fit_scan(
 
     def directly(chosen: Array) -> Findings:
         work = Work(chosen.shape[1], fit_bytes, method.schedule)
-        return map_chunks(_direct_tests, work, chosen.T, *shared, refine=None)  # type: ignore[no-any-return]
+        return map_chunks(_direct_tests, work, chosen.T, *shared, refine=None)
 
     if method.covariance is not None:
         return directly(candidates)
@@ -134,7 +134,7 @@ def fit_scan(
         common = (tests.status >= UNFINISHED).sum() > m // 16
         tests = when(common, lambda: _tests_with_gaps(sheet, projection, method), tests)
     if is_traced(tests):
-        return _revisited(tests, candidates, *shared)  # type: ignore[no-any-return]
+        return _revisited(tests, candidates, *shared)
     return refitted(tests, lambda chosen: directly(candidates[:, chosen]), n * 8)
 
 
@@ -160,7 +160,7 @@ def _direct_test(x: Array, rows: Rows, method: Method, drop: Constant, *, refine
 def _quick_tests(sheet: Sheet, projection: Projection, method: Method) -> Findings:
     (features, null), model = projection, method.model
     q = len(features.columns)
-    return map_columns(  # type: ignore[no-any-return]
+    return map_columns(
         _from_sums,
         sheet,
         None,

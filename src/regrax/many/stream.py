@@ -24,10 +24,8 @@ class Pool:
 
     def __init__(self, like: Rows) -> None:
         k, vectors = like.X.shape[1], like._replace(X=None, keep=None)
-        row_bytes, on_cpu = 8 * (k + len(jax.tree.leaves(vectors))) + 1, runs_on_cpu()
-        wide = Work(0, row_bytes, efficient_step=8 * k)
-        self.length = max(Work(0, row_bytes).block(on_cpu), wide.step(on_cpu))
-        self.workers = wide.workers(on_cpu)
+        work, on_cpu = _pool_work(8 * (k + len(jax.tree.leaves(vectors))) + 1), runs_on_cpu()
+        self.length, self.workers = work.step(on_cpu), work.workers(on_cpu)
         self.rows: Rows = jax.tree.map(lambda _: _aligned(self.length), vectors)._replace(
             X=_aligned(self.length * k).reshape(self.length, k), keep=np.zeros(self.length, bool)
         )
@@ -46,13 +44,23 @@ class Pool:
         self.filled = place.stop
         return stop
 
+    def emptied(self) -> "Pool":
+        """Ready for more rows. Its memory is mapped already, and so quicker to fill than new."""
+        self.rows.keep[:], self.filled, self.places = False, 0, []
+        return self
+
     def part(self, place: slice, offset: int = 0) -> Rows:
         """The rows at `place`, after `offset` rows that are left out."""
 
         def cut(leaf: Array) -> Array:
             return np.pad(leaf[place], [(offset, 0)] + [(0, 0)] * (leaf.ndim - 1))
 
-        return jax.tree.map(cut if offset else lambda leaf: leaf[place], self.rows)  # type: ignore[no-any-return]
+        return jax.tree.map(cut if offset else lambda leaf: leaf[place], self.rows)
+
+
+def _pool_work(row_bytes: int) -> Work:
+    """A step is one pool: a block of narrow rows, or enough wide ones to repay their triangle."""
+    return Work(0, row_bytes, efficient_step=max(Work(0, row_bytes).block(True), row_bytes))
 
 
 def _aligned(count: int) -> Array:
@@ -76,7 +84,7 @@ class Stream:
 
     def finish(self) -> Estimate:
         factor = functools.reduce(merged, (factor for _, factor in reversed(self.pending)))
-        return _concluded(factor, self.origins, self.method)  # type: ignore[no-any-return]
+        return _concluded(factor, self.origins, self.method)
 
 
 @Kernel

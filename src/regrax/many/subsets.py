@@ -54,7 +54,7 @@ def fit_subsets_briefly(masks: Array, source: Source, method: Method) -> Estimat
     shared = bordered(source.factor, source.data, method.model), Constant(widths), source.factor
     fits: Estimate = map_chunks(_sweep_chunk, work, masks, *shared, method.model, refine=False)
     if is_traced(fits):
-        return _revisited(fits, masks, source, method)  # type: ignore[no-any-return]
+        return _revisited(fits, masks, source, method)
 
     def accurately(chosen: Array) -> Any:
         work = Work(len(chosen), 24 * (k + 2) ** 2, method.schedule)

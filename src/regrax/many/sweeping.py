@@ -98,8 +98,8 @@ def swept(
         back = back.at[order].set(back, mode="promise_in_bounds", unique_indices=True)
     # An empty slot takes a column of zeros, beyond the border.
     slots = jnp.where(masks, counts - 1, widths[-1])
-    index = jnp.full((m, widths[-1] + 1), k + 2, np.int32).at[back[:, None], slots]
-    index = index.set(jnp.arange(k, dtype=np.int32), mode="promise_in_bounds")[:, :-1]
+    cells = jnp.full((m, widths[-1] + 1), k + 2, np.int32).at[back[:, None], slots]
+    index = cells.set(jnp.arange(k, dtype=np.int32), mode="promise_in_bounds")[:, :-1]
     work = Work(m, real.itemsize * (widths[-1] + 2) ** 2, efficient_step=_FEWEST_LANES)
     found = map_chunks(_sweep_alike, work, index, shared, Constant(widths), refine=False)
 
