@@ -48,8 +48,7 @@ def test_two_way_clusters_match_the_reference(seed):
         fit, expected = rx.ols(X, y, cov=cov), reference.fit(X, y, cov=cov)
     assert_matches(fit, expected, names=("coef", "se", "p", "df_t"))
     assert bool(fit.status & rx.Status.NEGATIVE_VARIANCE) == np.isnan(expected.se).any()
-    definite = np.linalg.eigvalsh(expected.cov[1:, 1:]).min() > 0
-    assert_allclose(fit.f, expected.f if definite else np.nan, 1e-8)
+    assert_allclose(fit.f, expected.f, 1e-8)
 
 
 def test_an_aliased_column_leaves_the_reduced_models_errors():
