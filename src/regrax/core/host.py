@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from regrax.core.arrays import Tree, is_traced, leaves
+from regrax.core.arrays import Array, Tree, is_traced, leaves
+from regrax.core.packing import Packed
 
 T = TypeVar("T")
 
@@ -68,7 +69,14 @@ def _synchronous_cpu() -> Any:
 
 def as_one_function(compute: Callable[[], T]) -> T:
     """`compute()`, compiled into one machine function, which needs the `brief` compiler options."""
-    # The barrier keeps JAX from passing an input straight through, which would mark its source.
-    result = jax.jit(lambda: lax.optimization_barrier(compute()))()
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+
+    @jax.jit
+    def function(inputs: Packed) -> list[Array]:
+        # The barrier keeps JAX from passing an input straight through, which would mark its source.
+        return lax.optimization_barrier(jax.core.eval_jaxpr(closed.jaxpr, inputs.unpacked()))
+
+    # XLA aborts if it simplifies an argument of such a function away. Packed, all stay in use.
+    result = jax.tree.structure(shapes).unflatten(function(Packed.of(closed.consts)))
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
     return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), result)  # type: ignore[no-untyped-call]

@@ -58,6 +58,9 @@ class Packed(NamedTuple):
             end += parts[-1].size
         return Packed([jnp.concatenate(parts)], self.layout)
 
+    def unpacked(self) -> Tree:
+        return _unpacked(self.buffers, self.layout)
+
     def on_host(self) -> list[Array]:
         buffers = [np.asarray(buffer) for buffer in self.buffers]
         return [buffers[0][span].view(dtype) for dtype, span in self.layout.spans] or buffers
