@@ -98,14 +98,19 @@ class Features(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, columns: Array, pairs: Array) -> "Features":
         common = Rows(None, None, rows.weights, rows.frequencies, rows.keep)
-        mass, n = common.mass(), columns.shape[1]
+        n = columns.shape[1]
         count = min(_ANCHORS, n if pairs is not None else 1 + n // 32)
-        counted = common.keep if mass is None else mass > 0
-        if counted is None:
-            return cls(common, columns, pairs, jnp.arange(count) * (n // count))
-        ranks = jnp.cumsum(counted, dtype=np.int32)
-        wanted = jnp.arange(count, dtype=np.int32) * (ranks[-1] // count)
-        return cls(common, columns, pairs, jnp.argmax(ranks > wanted[:, None], axis=1))
+        if not jax.tree.leaves(common):
+            return cls(common, columns, pairs, np.arange(count) * (n // count))
+        return cls(common, columns, pairs, _counted_rows(common, count=count))
+
+
+@Kernel
+def _counted_rows(rows: Rows, *, count: int) -> Array:
+    mass = rows.mass()
+    ranks = jnp.cumsum(rows.keep if mass is None else mass > 0, dtype=np.int32)
+    wanted = jnp.arange(count, dtype=np.int32) * (ranks[-1] // count)
+    return jnp.argmax(ranks > wanted[:, None], axis=1)
 
 
 class ColumnSums(NamedTuple):

@@ -77,11 +77,11 @@ def _pair_forms(fresh: Array, tile: tuple[Tree, Array], columns: Array) -> Array
 
 
 class Rebased(NamedTuple):
-    """A resample's own orthonormal basis, `change.T @ columns`, formed only if it must be."""
+    """One model's own orthonormal basis, `change.T @ columns`, formed only if it must be."""
 
     columns: Array
     stored: Array
-    # None where the resample has the design of the sample.
+    # None where `columns` are orthonormal for this model too.
     change: Array
 
     @property

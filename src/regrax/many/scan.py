@@ -14,14 +14,14 @@ from regrax.core.arrays import Array, Constant, blank, divide, epsilon, is_trace
 from regrax.core.chunking import Schedule, Work, bytes_per_item, fits_one_block, map_chunks
 from regrax.core.contrasts import Geometry
 from regrax.core.design import is_moderate, tolerated_amplification
-from regrax.core.elimination import eliminate
+from regrax.core.elimination import Elimination, eliminate
 from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows, products, with_constant
+from regrax.core.rows import Data, Rows, products, row_work, sum_rows, with_constant
 from regrax.core.solve import Solution, solve
 from regrax.core.staging import Kernel, revisit, when
 from regrax.core.statistics import Estimate, Summary, statistics, summarise
 from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
-from regrax.inference.scores import fitted_of
+from regrax.inference.scores import Fitted, fitted_of
 from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
 from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
@@ -66,20 +66,39 @@ class Projection(NamedTuple):
 
 
 def project(rows: Rows, model: Model, refine: bool = True) -> Projection:
-    return _projection(rows, solve(rows, model, refine=refine), model)
+    rows = rows._replace(labels=None)
+    solution = solve(rows, model, refine=refine)
+    fitted = fitted_of(solution, model)
+    change, null = _null(sum_rows(_gram, rows, fitted), solution, model)
+    directions = map_chunks(_directions, row_work(rows), rows, fitted, change, refine=False)
+    return Projection(Features.of(rows, directions.T, None), null)
+
+
+def _basis_and_residual(rows: Rows, fitted: Fitted) -> Array:
+    scores = fitted.scores(rows)
+    return jnp.concatenate([scores.basis.values, scores.residuals[None]])
+
+
+def _gram(rows: Rows, fitted: Fitted) -> Array:
+    columns = _basis_and_residual(rows, fitted)
+    return products(rows.weigh(columns), columns)
+
+
+def _directions(_: Array, rows: Rows, fitted: Fitted, change: Array, *, refine: bool) -> Array:
+    return _basis_and_residual(rows, fitted).T @ change
+
+
+def _straightened(gram: Array, floor: float) -> tuple[Elimination, Array]:
+    """With what makes the basis orthonormal, and the residual orthogonal to it."""
+    swept = eliminate(gram, jnp.full(len(gram), floor, gram.dtype).at[-1].set(np.inf))
+    return swept, swept.residualiser * swept.inverse_lengths.at[-1].set(1)
 
 
 @Kernel
-def _projection(rows: Rows, solution: Solution, model: Model) -> Projection:
-    design, response = solution
-    scores = fitted_of(solution, model).scores(rows)
-    basis = scores.basis.values
+def _null(gram: Array, solution: Solution, model: Model) -> tuple[Array, Null]:
     # Rounding has left the basis slightly oblique, which a candidate's length would magnify.
-    swept = eliminate(products(rows.weigh(basis), basis), jnp.full(len(basis), 0.5, model.real))
-    basis = swept.whitener.T @ basis
-    residual = scores.residuals - (rows.weigh(basis) @ scores.residuals) @ basis
-    square = rows.weigh(residual) @ residual
-
+    swept, change = _straightened(gram, 0.5)
+    (design, response), square = solution, swept.pivots[-1]
     summary = summarise(solution, model, None, None)
     of_residual = summary._replace(
         constant=jnp.zeros(1, model.real),
@@ -89,8 +108,8 @@ def _projection(rows: Rows, solution: Solution, model: Model) -> Projection:
     limit = tolerated_amplification(square)
     ingredients = response.ss_uncentred + jnp.sum((response.coef * design.lengths) ** 2)
     reliable = (ingredients < limit**2 * square) & (design.condition(design.lengths, model) < limit)
-    null = Null(of_residual, summary.nobs, design.total_mass(model), swept.usable, reliable)
-    return Projection(Features.of(rows, jnp.concatenate([basis, residual[None]]), None), null)
+    spanned = swept.usable[:-1]
+    return change, Null(of_residual, summary.nobs, design.total_mass(model), spanned, reliable)
 
 
 def scan_at_once(candidates: Array, rows: Rows, method: Method) -> Findings | None:
@@ -189,16 +208,15 @@ def _on_own_rows(sums: ColumnSums, null: Null) -> tuple[Array, Null]:
     """The candidate's products and the null model, once the basis is orthonormal on its rows."""
     gram, cross = symmetric(sums.pairs[:-1]), sums.moments.cross
     limit = tolerated_amplification(gram)
-    swept = eliminate(gram, jnp.append(jnp.zeros_like(cross[:-1]), jnp.inf))
+    swept, change = _straightened(gram, 0)
     ss_total = swept.pivots[-1]
     # The products that follow lose digits with the square of what the basis is stretched by.
-    sound = (jnp.sum(swept.whitener**2, axis=0)[:-1] < 16) & (swept.usable[:-1] == null.spanned)
+    sound = (jnp.sum(change**2, axis=0)[:-1] < 16) & (swept.usable[:-1] == null.spanned)
     nobs = (sums.tally or tally_of(sums.pairs[-1])).nobs
     exact = nobs.astype(gram.dtype) * epsilon(gram) < 1
     summary = null.summary._replace(ss_total=ss_total, nobs=null.summary.nobs - null.nobs + nobs)
     reliable = null.reliable & sound.all() & exact & (gram[-1, -1] < limit**0.5 * ss_total)
-    cross = cross @ swept.residualiser * swept.inverse_lengths.at[-1].set(1)
-    return cross, null._replace(summary=summary, nobs=nobs, reliable=reliable)
+    return cross @ change, null._replace(summary=summary, nobs=nobs, reliable=reliable)
 
 
 def _from_sums(sums: ColumnSums, _: None, null: Null, model: Model) -> Findings:
