@@ -27,6 +27,7 @@ nav:
   - Command line: command-line.md
   - Inside JAX: jax.md
   - Precision and limits: precision.md
+  - Options in combination: options.md
   - From statsmodels, R or Excel: coming-from.md
   - Benchmarks: benchmarks.md
   - Architecture: architecture.md

@@ -42,6 +42,10 @@ def holds_jax(tree: Tree) -> bool:
     return not all(map(_is_host_type, map(type, leaves(tree))))
 
 
+def holds_host(tree: Tree) -> bool:
+    return any(map(_is_host_type, map(type, leaves(tree))))
+
+
 _flatten = jax.tree_util.default_registry.flatten
 _is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
 _is_host_type = functools.cache(

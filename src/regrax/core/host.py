@@ -29,9 +29,9 @@ def default_platform() -> str:
 
 def lies_on_host(tree: Tree) -> bool:
     """Whether all arrays are concrete, in the host's memory, and tied to no device."""
-    arrays = [leaf for leaf in leaves(tree) if not isinstance(leaf, np.ndarray)]
+    arrays = [leaf for leaf in leaves(tree) if not isinstance(leaf, np.ndarray | np.generic)]
     return not is_traced(arrays) and all(
-        not x.committed and x.device.platform == "cpu" for x in arrays if isinstance(x, jax.Array)
+        not x.committed and x.device.platform == "cpu" for x in arrays
     )
 
 
@@ -77,6 +77,6 @@ def as_one_function(compute: Callable[[], T]) -> T:
         return lax.optimization_barrier(jax.core.eval_jaxpr(closed.jaxpr, inputs.unpacked()))
 
     # XLA aborts if it simplifies an argument of such a function away. Packed, all stay in use.
-    result = jax.tree.structure(shapes).unflatten(function(Packed.of(closed.consts)))
+    result = jax.tree.unflatten(jax.tree.structure(shapes), function(Packed.of(closed.consts)))
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
     return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), result)  # type: ignore[no-untyped-call]

@@ -76,12 +76,11 @@ class Rows(NamedTuple):
         importance = self.mass()
         importance = self.keep if importance is None else importance
         index = 0 if importance is None else importance.argmax()
-        X, y = (x if x is None else _indexable(x, index) for x in (self.X, self.y))
-        return X[index].astype(real), None if y is None else y[index].astype(real)
 
+        def at_index(values: Array) -> Array:
+            return (jnp.asarray(values) if is_traced(index) else values)[index].astype(real)
 
-def _indexable(values: Array, index: Array) -> Array:
-    return jnp.asarray(values) if is_traced(index) else values
+        return at_index(self.X), None if self.y is None else at_index(self.y)
 
 
 def finite(values: Array) -> Array:

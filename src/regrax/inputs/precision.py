@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, holds_jax, is_traced
+from regrax.core.arrays import Array, Tree, holds_host, holds_jax, is_traced
 from regrax.core.host import default_platform
 from regrax.core.packing import to_device
 
@@ -45,7 +45,7 @@ class Precision(NamedTuple):
         # Concrete data are computed at once, even when the caller is inside a `jit`.
         with jax.core.eval_context(), jax.enable_x64(wide):
             result = function(*args, **kwargs)
-            if self.mode == "device" and any(map(_is_host, jax.tree.leaves(result))):
+            if self.mode == "device" and holds_host(result):
                 return to_device(result)
             return result
 
@@ -62,10 +62,6 @@ def _leading_real(arrays: Tree) -> np.dtype[Any]:
     """That of the first floats, which for a method are its result's own."""
     dtypes = (np.result_type(leaf) for leaf in jax.tree.leaves(arrays))
     return FLOAT32 if next((x for x in dtypes if x.kind == "f"), None) == FLOAT32 else FLOAT64
-
-
-def _is_host(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic)
 
 
 def computed(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
