@@ -73,6 +73,14 @@ def test_each_outcome_may_have_its_own_weights():
         assert_matches(fit[j], reference.fit(X, Y[:, j], weights=weights[:, j], **options))
 
 
+def test_overlapping_tiles_count_each_row_once_beside_an_outcomes_own_mask():
+    X, Y, gappy = outcomes(0, 2003)
+    weights = 1 + gappy**2
+    fit = rx.ols_outcomes(X, Y, weights=weights, missing="drop", batch_size=7)
+    assert_matches(fit[3], reference.fit(X, Y[:, 3] + 0 * gappy[:, 3], weights=weights[:, 3]))
+    assert fit.n_dropped.tolist() == np.isnan(gappy).sum(axis=0).tolist()
+
+
 def test_hard_outcomes_are_refitted_and_leave_the_others_alone():
     X, _, Y = outcomes(1)
     X[:, 2] = np.arange(30) < 5

@@ -13,10 +13,10 @@ from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import row_index
-from regrax.many.columns import host_view
 from regrax.many.groups import dropped_by_group, fit_groups
 from regrax.many.outcomes import fit_outcomes, without_nan
 from regrax.many.rolling import dropped_by_window, fit_rolling
+from regrax.many.sheets import host_view
 from regrax.many.windows import Windows
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.names import BatchLabels, Names

@@ -12,8 +12,8 @@ from regrax.inputs.labels import Labels
 from regrax.inputs.narrowing import narrowed
 from regrax.inputs.problem import prepare, schedule_of
 from regrax.inputs.tables.sources import check_indexes, named_matrix
-from regrax.many.columns import host_view
 from regrax.many.scan import fit_scan, project, scan_at_once
+from regrax.many.sheets import host_view
 from regrax.results.names import BatchLabels, Names
 from regrax.results.scan import Scan, ScanArrays
 

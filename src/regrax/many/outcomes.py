@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
 from regrax.core.batching import Batched
@@ -22,11 +21,12 @@ from regrax.core.solve import Solution, solve
 from regrax.core.staging import Kernel, rearrangement, when
 from regrax.core.statistics import Estimate, geometry_of
 from regrax.core.status import UNFINISHED
-from regrax.many.columns import ColumnSums, Features, Sheet, map_columns
+from regrax.many.columns import map_columns
 from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
+from regrax.many.sheets import ColumnSums, Features, Sheet
 from regrax.many.stacked import Method, conclude, fit_one, fit_stacked
-from regrax.many.sums import counted_exactly, symmetric, tally_of
+from regrax.many.sums import counted_exactly, is_tame, symmetric, tally_of
 from regrax.many.whitening import Whitening
 
 _MOST_SHARED_BYTES = 1 << 27
@@ -89,12 +89,7 @@ def fit_outcomes(data: Data, method: Method, skips_nan: bool) -> Estimate:
 def _split(data: Data, skips_nan: bool) -> _Outcomes | None:
     """None for a batch of another shape, or if what the outcomes share would be too large."""
     batch, rows = Batched(data, data.ranks()), data.rows
-    if (
-        rows.X.ndim != 2
-        or batch.shape() != rows.y.shape[:-1]
-        or len(rows.y) == 1
-        or rows.y.ndim != 2
-    ):
+    if (rows.X.ndim, rows.y.ndim) != (2, 2) or batch.shape() != (len(rows.y),) or len(rows.y) == 1:
         return None
     own, common = (jax.tree.unflatten(jax.tree.structure(data), x) for x in batch.split())
     sheet, (n, k) = Sheet.of(own.rows, skips_nan), rows.X.shape
@@ -156,8 +151,7 @@ _quick_fits_at_once = Kernel(_quick_fits)
 
 @rearrangement
 def _tame(X: Array, model: Model) -> Rows:
-    """Without the rows whose products would be NaN or overflow."""
-    return Rows(X, keep=(abs(X.astype(model.real)) < np.finfo(model.real).max ** 0.45).all(axis=1))
+    return Rows(X, keep=is_tame(X.astype(model.real, copy=False)).all(axis=1))
 
 
 @Kernel

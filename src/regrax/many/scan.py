@@ -22,9 +22,10 @@ from regrax.core.staging import Kernel, revisit, when
 from regrax.core.statistics import Estimate, Summary, statistics, summarise
 from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
 from regrax.inference.scores import Fitted, fitted_of
-from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.columns import map_columns
 from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
+from regrax.many.sheets import ColumnSums, Features, Layout, Sheet
 from regrax.many.stacked import Method, fit_one
 from regrax.many.sums import symmetric, tally_of
 

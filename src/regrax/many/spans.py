@@ -19,6 +19,7 @@ from regrax.core.status import UNFINISHED, flag
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inference.scores import Fitted, Scores
 from regrax.many.paired import Rebased, stored_products
+from regrax.many.sums import is_tame
 from regrax.many.windows import Windows
 
 _ROWS_AT_ONCE = 512
@@ -66,7 +67,7 @@ def _span_sums(
     columns = rows.columns(span.anchor[0], model.intercept)
     z = target(rows, span.anchor[1], 1.0, model)
     # A row whose products overflow must not reach the windows that do not hold it.
-    tame = jnp.all(abs(columns) < float(np.finfo(z.dtype).max) ** 0.45, axis=0)
+    tame = is_tame(columns).all(axis=0)
     columns = jnp.where(tame, columns, 0)
     inside = (index <= span.end) & (index > span.end - windows.length)
     residuals = jnp.where(inside, z - fitted.coef @ columns, 0)

@@ -28,6 +28,11 @@ def symmetric(pairs: Array) -> Array:
     return pairs[..., np.maximum(place, place.T)]
 
 
+def is_tame(values: Array) -> Array:
+    """Whether products of such values are safe from NaN and overflow."""
+    return abs(values) < float(np.finfo(values.dtype).max) ** 0.45
+
+
 def row_tallies(rows: Rows, model: Model) -> Array:
     """Each row's `Tally` as (n, 3) floats, or None where the Gram matrix tells it all."""
     if rows.mass() is None:
