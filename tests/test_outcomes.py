@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,6 +93,13 @@ def test_hard_outcomes_are_refitted_and_leave_the_others_alone():
     assert fit.status.tolist() == [*trouble, 0, 0, 0, 0]
     for j in (0, 3, 4):
         assert_matches(fit[j], reference.fit(X, Y[:, j]), rtol=1e-6)
+
+
+def test_outcomes_with_gaps_under_jit_and_strict_promotion():
+    X, _, Y = outcomes(0)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        t = jax.jit(lambda X, Y: rx.ols_outcomes(X, Y, missing="drop").t)(X, Y)
+    np.testing.assert_allclose(t, rx.ols_outcomes(X, Y, missing="drop").t, 1e-4, 1e-4)
 
 
 def test_outcomes_of_a_frame_keep_their_names():

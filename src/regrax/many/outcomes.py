@@ -53,7 +53,12 @@ class _Outcomes(NamedTuple):
 
 
 def without_nan(data: Data) -> Data:
-    return data._replace(rows=data.rows.keeping(data.rows.y == data.rows.y))
+    return data._replace(rows=data.rows._replace(keep=_known(data.rows.y, data.rows.keep)))
+
+
+@rearrangement
+def _known(y: Array, keep: Array) -> Array:
+    return y == y if keep is None else keep & (y == y)
 
 
 def fit_outcomes(data: Data, method: Method, skips_nan: bool) -> Estimate:
