@@ -138,12 +138,13 @@ def _strip_sums(
 ) -> ColumnSums:
     start, width = (first + positions[0]).astype(np.int32), len(positions)
     n, axis, anchors = sheet.shape[0], sheet.layout.row_axis, features.anchors
-    columns = start + jnp.arange(width, dtype=np.int32)
-    cells = sheet.ordered(jnp.expand_dims(anchors, 1 - axis), jnp.expand_dims(columns, axis))
-    sample = sheet.beside(
-        lambda x: x.at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False),
-        jax.tree.map(lambda x: x[anchors], features.common),
-    )
+
+    def at_anchors(leaf: Array) -> Array:
+        corners = (sheet.ordered(row, start) for row in jnp.unstack(anchors.astype(np.int32)))
+        rows = [lax.dynamic_slice(leaf, at, sheet.ordered(1, width)) for at in corners]
+        return jnp.concatenate(rows, axis)
+
+    sample = sheet.beside(at_anchors, jax.tree.map(lambda x: x[anchors], features.common))
     # Fused with the subtraction, the shift keeps XLA from vectorising it.
     shift = lax.optimization_barrier(column_shifts(sample, model, axis=axis))
     work = Work(n, width * model.real.itemsize, efficient_step=_TILE_ROWS)

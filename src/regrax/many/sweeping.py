@@ -161,18 +161,23 @@ def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Arra
     (slots, m), k = index.shape, len(table) - 3
     index = jnp.concatenate([index[:width], jnp.full((2, m), np.array([[k], [k + 1]]), np.int32)])
 
-    def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tableau, explained = state
+    def pivot_row(tableau: Array, j: Array) -> tuple[Array, Array]:
         row = _row(tableau, j)
         inverse = jnp.where(_row(index, j) < k, 1 / _row(row, j), 0)
-        here = jnp.arange(width + 2)[:, None] == j
-        row = jnp.where(here, -1, row)
-        row, ratios = lax.optimization_barrier((row, row * inverse))
-        rest = jnp.where(here[:, None] | here, 0, tableau)
-        return rest - row[:, None] * ratios, explained + row[width] * ratios[width]
+        row = jnp.where(position == j, -1, row)
+        return row, row * inverse
 
-    start = _at(table.ravel(), index[:, None] * len(table) + index), jnp.zeros(m, table.dtype)
-    tableau, explained = lax.fori_loop(np.int32(0), longest, step, start)
+    # The pivot's row is carried, or XLA would read it out of the tableau for every entry.
+    def step(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        tableau, explained, row, ratios = state
+        here = position == j
+        tableau = jnp.where(here[:, None] | here, 0, tableau) - row[:, None] * ratios
+        return tableau, explained + row[width] * ratios[width], *pivot_row(tableau, j + 1)
+
+    position, zero = jnp.arange(width + 2)[:, None], np.int32(0)
+    tableau = _at(table.ravel(), index[:, None] * len(table) + index)
+    start = tableau, jnp.zeros(m, table.dtype), *pivot_row(tableau, zero)
+    tableau, explained, *_ = lax.fori_loop(zero, longest, step, start)
     variances = -_at(tableau.reshape(-1, m), np.arange(width) * (width + 3))
     padding = (0, slots - width), (0, 0)
     slopes, variances = jnp.pad(tableau[width, :width], padding), jnp.pad(variances, padding)
