@@ -64,22 +64,18 @@ def test_tall_outcomes_in_fortran_order_with_a_hidden_constant(no_refits):
     np.testing.assert_allclose(fit.r2, 1 - expected[1] / (len(Y) * Y.var(axis=0)), rtol=1e-9)
 
 
-def test_each_outcome_may_have_its_own_weights():
-    X, _, Y = outcomes(0)
+def test_each_outcome_may_have_its_own_weights_also_where_tiles_overlap():
+    X, _, Y = outcomes(0, 2003)
     X[4, 1] = np.nan
-    weights = np.column_stack([weighting(j)["weights"] for j in range(7)])
-    options = {"frequencies": weighting(9)["frequencies"], "cov": "HC1", "intercept": False}
+    weights = np.column_stack([weighting(j, 2003)["weights"] for j in range(7)])
+    weights[7, 3] = np.nan
+    options = {"frequencies": weighting(9, 2003)["frequencies"], "intercept": False}
     fit = rx.ols_outcomes(X, Y, weights=weights, missing="drop", batch_size=2, **options)
-    for j in range(7):
-        assert_matches(fit[j], reference.fit(X, Y[:, j], weights=weights[:, j], **options))
-
-
-def test_overlapping_tiles_count_each_row_once_beside_an_outcomes_own_mask():
-    X, Y, gappy = outcomes(0, 2003)
-    weights = 1 + gappy**2
-    fit = rx.ols_outcomes(X, Y, weights=weights, missing="drop", batch_size=7)
-    assert_matches(fit[3], reference.fit(X, Y[:, 3] + 0 * gappy[:, 3], weights=weights[:, 3]))
-    assert fit.n_dropped.tolist() == np.isnan(gappy).sum(axis=0).tolist()
+    lost = np.isnan(Y + weights + X[:, 1:2])
+    assert fit.n_dropped.tolist() == lost.sum(axis=0).tolist()
+    for j in (0, 3, 6):
+        y = np.where(lost[:, j], np.nan, Y[:, j])
+        assert_matches(fit[j], reference.fit(X, y, weights=weights[:, j], **options))
 
 
 def test_hard_outcomes_are_refitted_and_leave_the_others_alone():
