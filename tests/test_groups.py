@@ -15,8 +15,8 @@ from regrax.core.moments import Model
 from regrax.core.rows import Data, Rows
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.many import groups
+from regrax.many.method import Method
 from regrax.many.picking import placed
-from regrax.many.stacked import Method
 
 
 def grouped(seed, sizes=(9, 14, 30, 67)):

@@ -12,7 +12,8 @@ from samples import flagged, regression
 import regrax as rx
 from regrax.core import chunking, feeding
 from regrax.core.elimination import eliminate
-from regrax.many import stacked
+from regrax.core.staging import precisely
+from regrax.many import single
 
 
 @pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39)])
@@ -56,7 +57,7 @@ def test_small_fits_take_the_brief_route_and_can_do_without_it(cov, monkeypatch)
     X, y = regression(0, k=21)
     expected = reference.fit(X, y, cov=cov)
     assert_matches(rx.ols(X, y, cov=cov), expected)
-    assert stacked._fit_briefly._works
+    assert single._fit_briefly._works
     monkeypatch.setattr("regrax.core.host.calling_thread", lambda: None)
     assert_matches(rx.ols(X, y, cov=cov), expected)
 
@@ -78,7 +79,7 @@ def test_small_float32_arrays_stay_float32_on_the_default_device():
 
 
 def test_a_constant_response_needs_no_refinement(monkeypatch):
-    monkeypatch.setattr(stacked, "_compiled_fit", None)
+    monkeypatch.setattr(single, "_compiled_fit", None)
     with flagged():
         fit = rx.ols(regression(0)[0], np.full(30, 0.1))
     assert fit.status == rx.Status.CONSTANT_Y
@@ -100,3 +101,22 @@ def test_later_blocks_are_refined_at_once_if_the_first_ones_were():
     fit = rx.ols(X, y, batch_size=2)
     for model in (0, 398, 399):
         assert_matches(fit[model], reference.fit(X[model], y[model]), rtol=1e-7)
+
+
+def test_a_closed_over_array_may_have_missing_rows():
+    X, y = (jnp.asarray(x, np.float32) for x in regression(0))
+    X = X.at[3, 1].set(np.nan)
+    assert jax.jit(lambda y: rx.ols(X, y, missing="drop").n_dropped)(y) == 1
+
+
+def test_a_batch_of_eliminations_is_differentiated_under_strict_broadcasting():
+    def last_pivots(grams):
+        return jax.vmap(precisely(lambda gram: eliminate(gram, jnp.zeros(2)).pivots[1]))(
+            grams
+        ).sum()
+
+    with jax.numpy_rank_promotion("raise"):
+        gradient = jax.jit(jax.grad(last_pivots))(
+            jnp.tile(jnp.array([[2.0, 1], [1, 2]]), (3, 1, 1))
+        )
+    assert_allclose(gradient, np.tile([[0.25, -0.5], [-0.5, 1]], (3, 1, 1)), 1e-6)

@@ -108,9 +108,8 @@ class _Reader:
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"{_SHAPE}, not {type(chunk).__name__}.")
         X, y, own = chunk if len(chunk) == 3 else (*chunk, {})
-        if not isinstance(own, Mapping) or not set(own) <= {"weights", "frequencies"} - {
-            *self.named
-        }:
+        allowed = {"weights", "frequencies"} - set(self.named)
+        if not isinstance(own, Mapping) or not set(own) <= allowed:
             raise TypeError(f"{_SHAPE}, with no option that the call has named already.")
         table: Any = y if isinstance(X, str) else X
         if _is_empty(table) and (isinstance(X, str) or isinstance(y, str) or _is_empty(y)):

@@ -98,15 +98,6 @@ def over_models(
     return unflatten_batch(_stack(results), shape=shape)
 
 
-def share_schedule(
-    schedule: Schedule, data: Batched, model_bytes: int, shared: Tree
-) -> tuple[Schedule, Schedule]:
-    """Schedules for a batch and for the work within each model; only one may use the mesh."""
-    if math.prod(data.shape()) > 1 and fits_one_block((data.tree, shared), model_bytes):
-        return Schedule(None, schedule.mesh, schedule.progress), Schedule(schedule.batch_size)
-    return Schedule(one_by_one=schedule.mesh is not None), schedule
-
-
 def over_long_models(
     function: Callable[..., Tree],
     data: Batched,
@@ -114,8 +105,16 @@ def over_long_models(
     model_bytes: int,
     schedule: Schedule,
 ) -> Tree:
-    """`over_models` for models with long work of their own, whose schedule `shared` is given."""
-    outer, inner = share_schedule(schedule, data, model_bytes, shared(Schedule()))
+    """`over_models` for models with long work of their own, whose schedule `shared` is given.
+
+    The mesh serves either the batch or the work within each model.
+    """
+    outer, inner = Schedule(one_by_one=schedule.mesh is not None), schedule
+    if math.prod(data.shape()) > 1 and fits_one_block((data.tree, shared(inner)), model_bytes):
+        outer, inner = (
+            Schedule(None, schedule.mesh, schedule.progress),
+            Schedule(schedule.batch_size),
+        )
     return over_models(function, data, *shared(inner), model_bytes=model_bytes, schedule=outer)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from regrax.core.arrays import Array, divide, root
+from regrax.core.staging import precisely
 
 _LARGEST_UNSPLIT = 36
 
@@ -87,6 +88,7 @@ def _sweep_batches(grams: Array, floors: Array) -> Array:
 
 
 @_sweep_batches.def_vmap
+@precisely
 def _more_lanes(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
     def joined(array: Array, is_batched: bool) -> Array:
         array = jnp.moveaxis(array if is_batched else lax.broadcast(array, (size,)), 0, -2)
@@ -102,6 +104,7 @@ def _sweep(gram: Array, floors: Array) -> Array:
 
 
 @_sweep.defjvp
+@precisely
 def _sweep_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     """A custom batching rule has no reverse mode, so derivatives go around it."""
 

@@ -125,9 +125,11 @@ class Feed:
 _thread = threading.local()
 
 
-def _aligned(size: int) -> Array:
+def aligned(count: int, dtype: Any = np.uint8) -> Array:
+    """Empty memory that XLA reads in place."""
+    size = count * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)
 
 
 @contextlib.contextmanager
@@ -137,7 +139,7 @@ def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
     JAX's own copy of an unaligned array takes two to four times as long.
     """
     memory = vars(_thread).pop("memory", None)
-    memory, used = _aligned(_STAGING_BYTES) if memory is None else memory, 0
+    memory, used = aligned(_STAGING_BYTES) if memory is None else memory, 0
 
     def stage(chunk: Array, spare: int = 0) -> Array:
         """A flat chunk may be given `spare` entries at its end, which hold anything."""
@@ -149,7 +151,7 @@ def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
             staged = np.ndarray(shape, chunk.dtype, memory, used)
             used += size + -size % _ALIGNMENT
         else:
-            staged = np.ndarray(shape, chunk.dtype, _aligned(size))
+            staged = np.ndarray(shape, chunk.dtype, aligned(size))
         np.copyto(staged[: len(chunk)], chunk)
         return staged
 

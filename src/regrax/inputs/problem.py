@@ -19,7 +19,7 @@ from regrax.inputs.labels import MOST_PREDICTORS, Labels
 from regrax.inputs.narrowing import narrowed_data, on_narrow_device
 from regrax.inputs.precision import Precision, as_numbers
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
-from regrax.many.stacked import Method
+from regrax.many.method import Method
 
 
 class Problem(NamedTuple):
@@ -257,7 +257,8 @@ def _complete_rows(rows: Rows, labels: dict[str, Array]) -> Array:
 
 
 def may_hold_nan(values: Array) -> bool:
-    return is_traced(values) or bool(_has_nan(values))
+    with jax.core.eval_context():
+        return is_traced(values) or bool(_has_nan(values))
 
 
 @rearrangement

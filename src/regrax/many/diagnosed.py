@@ -7,7 +7,7 @@ from regrax.core.statistics import Estimate
 from regrax.inference.influence import influence
 from regrax.inference.residual_tests import Battery, Findings, residual_tests
 from regrax.inference.scores import Fitted, fitted_of
-from regrax.many.stacked import Method, conclude
+from regrax.many.method import Method, conclude
 
 
 def _fit(data: Data, method: Method, refine: bool | None) -> tuple[Fitted, Estimate]:

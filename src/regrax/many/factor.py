@@ -28,7 +28,7 @@ from regrax.core.response import Response
 from regrax.core.rows import Rows, products, sum_rows, with_constant
 from regrax.core.solve import Solution
 from regrax.core.staging import Kernel, rearrangement, when
-from regrax.many.stacked import padded
+from regrax.many.single import padded
 from regrax.many.sums import joint_columns
 
 _ROWS_PER_PIECE = 512

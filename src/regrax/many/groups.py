@@ -22,9 +22,10 @@ from regrax.core.staging import Kernel
 from regrax.core.statistics import Estimate
 from regrax.core.status import UNFINISHED
 from regrax.inference.clustered import Clustered
+from regrax.many.method import Method, conclude
 from regrax.many.paired import outer_products
 from regrax.many.picking import SLAB_BYTES, in_slabs, picked, placed, without_rows
-from regrax.many.stacked import Method, conclude, fit_stacked
+from regrax.many.stacked import fit_stacked
 from regrax.many.sums import joint_columns, row_tallies, summed_solution, symmetric
 
 # Past this width, matrix products on gathered rows beat adding products row by row.

@@ -22,10 +22,11 @@ from regrax.core.staging import Kernel, rearrangement, when
 from regrax.core.statistics import Estimate, geometry_of
 from regrax.core.status import UNFINISHED
 from regrax.many.columns import map_columns
+from regrax.many.method import Method, conclude, fit_one
 from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
 from regrax.many.sheets import ColumnSums, Features, Sheet
-from regrax.many.stacked import Method, conclude, fit_one, fit_stacked
+from regrax.many.stacked import fit_stacked
 from regrax.many.sums import counted_exactly, is_tame, symmetric, tally_of
 from regrax.many.whitening import Whitening
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from regrax.core.arrays import Array, Tree, namespace
-from regrax.core.batching import Batched, over_models, share_schedule
-from regrax.core.chunking import Work, bytes_per_item, map_chunks
+from regrax.core.batching import Batched, over_long_models
+from regrax.core.chunking import Schedule, Work, bytes_per_item, map_chunks
 from regrax.core.moments import Model, tally
 from regrax.core.rows import Data, Rows, products
 from regrax.core.staging import Kernel, rearrangement, revisit, when
@@ -18,8 +18,8 @@ from regrax.core.statistics import Estimate
 from regrax.core.status import UNFINISHED, Status, flag, has
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.many.factor import Factor, factor_solution, merged, small_factor
+from regrax.many.method import Method, conclude, fit_one
 from regrax.many.spans import OverSpan, Span
-from regrax.many.stacked import Method, conclude, fit_one
 from regrax.many.sums import joint_columns, joint_tally, row_tallies, summed_solution
 from regrax.many.windows import Windows
 
@@ -43,9 +43,11 @@ def fit_rolling(data: Data, windows: Windows, method: Method) -> Estimate:
     size = windows.n * _window_bytes(data.rows)
     if method.covariance is not None:
         size += windows.length * batch.model_bytes()
-    outer, inner = share_schedule(method.schedule, batch, size, None)
-    method = dataclasses.replace(method, schedule=inner)
-    return over_models(_fit_series, batch, windows, method, model_bytes=size, schedule=outer)
+
+    def arguments(schedule: Schedule) -> tuple[Windows, Method]:
+        return windows, dataclasses.replace(method, schedule=schedule)
+
+    return over_long_models(_fit_series, batch, arguments, size, method.schedule)
 
 
 def _window_bytes(rows: Rows) -> int:

@@ -23,10 +23,10 @@ from regrax.core.statistics import Estimate, Summary, statistics, summarise
 from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
 from regrax.inference.scores import Fitted, fitted_of
 from regrax.many.columns import map_columns
+from regrax.many.method import Method, fit_one
 from regrax.many.paired import outer_products
 from regrax.many.picking import refitted
 from regrax.many.sheets import ColumnSums, Features, Layout, Sheet
-from regrax.many.stacked import Method, fit_one
 from regrax.many.sums import symmetric, tally_of
 
 _MOST_PAIR_BYTES = 1 << 27

@@ -7,13 +7,12 @@ import numpy as np
 
 from regrax.core.arrays import Array, namespace
 from regrax.core.chunking import Work, runs_on_cpu
+from regrax.core.feeding import aligned
 from regrax.core.rows import Data, Rows
 from regrax.core.staging import Kernel, rearrangement
 from regrax.core.statistics import Estimate
 from regrax.many.factor import Factor, factor_solution, merged
-from regrax.many.stacked import Method, conclude
-
-_ALIGNMENT = 64
+from regrax.many.method import Method, conclude
 
 
 class Pool:
@@ -26,8 +25,9 @@ class Pool:
         k, vectors = like.X.shape[1], like._replace(X=None, keep=None)
         work, on_cpu = _pool_work(8 * (k + len(jax.tree.leaves(vectors))) + 1), runs_on_cpu()
         self.length, self.workers = work.step(on_cpu), work.workers(on_cpu)
-        self.rows: Rows = jax.tree.map(lambda _: _aligned(self.length), vectors)._replace(
-            X=_aligned(self.length * k).reshape(self.length, k), keep=np.zeros(self.length, bool)
+        self.rows: Rows = jax.tree.map(lambda _: aligned(self.length, float), vectors)._replace(
+            X=aligned(self.length * k, float).reshape(self.length, k),
+            keep=np.zeros(self.length, bool),
         )
         self.filled = 0
         # Each chunk's number, the first of its rows that are here, and where they are.
@@ -61,12 +61,6 @@ class Pool:
 def _pool_work(row_bytes: int) -> Work:
     """A step is one pool: a block of narrow rows, or enough wide ones to repay their triangle."""
     return Work(0, row_bytes, efficient_step=max(Work(0, row_bytes).block(True), row_bytes))
-
-
-def _aligned(count: int) -> Array:
-    """Memory that XLA reads in place."""
-    memory = np.empty(count + _ALIGNMENT // 8)
-    return memory[-memory.ctypes.data % _ALIGNMENT // 8 :][:count]
 
 
 class Stream:

@@ -17,8 +17,8 @@ from regrax.core.staging import Kernel, revisit
 from regrax.core.statistics import Estimate, Summary, statistics
 from regrax.core.status import UNFINISHED, Status, flag
 from regrax.many.factor import Factor, factor_columns, orthogonal_solution
+from regrax.many.method import Method, conclude
 from regrax.many.picking import refitted
-from regrax.many.stacked import Method, conclude
 from regrax.many.sums import solution_of
 from regrax.many.sweeping import Bordered, bordered, swept
 

@@ -17,7 +17,7 @@ from regrax.core.statistics import Estimate, statistics, summarise
 from regrax.core.status import UNFINISHED, Status, flag
 from regrax.inference.clustered import Clustered
 from regrax.inference.scores import fitted_of
-from regrax.many.stacked import Method
+from regrax.many.method import Method
 from regrax.resampling import intervals
 from regrax.resampling.pairs import LeaveOneOut, Pairs
 from regrax.resampling.sample import Sample, fit_and_sample

@@ -23,7 +23,7 @@ from regrax.core.staging import Kernel, attempt, rearrangement
 from regrax.core.statistics import geometry_of, statistics, summarise
 from regrax.core.status import UNFINISHED, flag
 from regrax.inference.scores import fitted_of
-from regrax.many.stacked import Method
+from regrax.many.method import Method
 from regrax.resampling.multipliers import multipliers
 from regrax.resampling.tails import extremity, p_value
 

@@ -14,7 +14,7 @@ from regrax.core.rows import Data
 from regrax.core.solve import solve
 from regrax.core.statistics import Estimate, Summary, summarise
 from regrax.inference.scores import Scores, fitted_of, leverage_margin
-from regrax.many.stacked import Method, conclude
+from regrax.many.method import Method, conclude
 
 
 class Sample(NamedTuple):

@@ -19,7 +19,7 @@ from regrax.core.rows import Data
 from regrax.core.staging import Kernel, attempt, rearrangement
 from regrax.core.status import Status, flag
 from regrax.inference.clustered import cluster_adjustment
-from regrax.many.stacked import Method
+from regrax.many.method import Method
 from regrax.resampling.multipliers import leading_multipliers, signs
 from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import cluster_grams

@@ -11,7 +11,7 @@ from regrax.core.moments import Model
 from regrax.core.statistics import Estimate
 from regrax.inputs import checks
 from regrax.inputs.precision import Precision
-from regrax.many.stacked import Method
+from regrax.many.method import Method
 from regrax.many.subsets import Source, fit_subsets, included_terms
 from regrax.results.base import field
 from regrax.results.fit import Fit
