@@ -35,6 +35,8 @@ from regrax.core.staging import Kernel, attempt
 _MOST_WORKERS = 16
 _CPU_STEP_BYTES = 1 << 19
 _CPU_STEPS_PER_BLOCK = 10
+# Longer products of a few columns are handed to XLA's threads, which slows them.
+_LONGEST_CPU_SUM = 4096
 _CPU_BYTES_IN_FLIGHT = 1 << 27
 # A step's temporaries are a few times its items, and must stay within 1 GiB and the device.
 _ACCELERATOR_STEP_BYTES = 1 << 27
@@ -76,11 +78,12 @@ class Work(NamedTuple):
 
     def summed_block(self, on_cpu: bool) -> int:
         """One size for all long sums, so that they share code. Short ones are shared out evenly."""
-        step, workers = self.step(on_cpu), self.workers(on_cpu)
-        steps = max(1, _CPU_STEP_BYTES * _CPU_STEPS_PER_BLOCK // max(1, step * self.item_bytes))
-        block = min(self.block(on_cpu), step * steps)
-        if not on_cpu or self.count <= step or self.count > 8 * workers * block:
+        step, block, workers = self.step(on_cpu), self.block(on_cpu), self.workers(on_cpu)
+        if not on_cpu or self.steps_per_block or self.count <= step:
             return block
+        block = max(step, _CPU_STEP_BYTES * _CPU_STEPS_PER_BLOCK // max(1, self.item_bytes))
+        if self.count > 8 * workers * block:
+            return block // step * step
         return _rounded_size(-(-self.count // _round_up(-(-self.count // block), workers)))
 
     def workers(self, on_cpu: bool) -> int:
@@ -173,7 +176,10 @@ def sum_chunks(
     None or marks the items that no earlier chunk has counted.
     """
     on_cpu = runs_on_cpu((items, shared))
-    step, workers = max(work.step(on_cpu), 4 * halo), work.workers(on_cpu)
+    step, workers = work.step(on_cpu), work.workers(on_cpu)
+    if on_cpu and work.schedule.batch_size is None:
+        step = min(step, max(work.efficient_step, _LONGEST_CPU_SUM))
+    step = max(step, 4 * halo)
     options = {"function": function, "step": step, "halo": halo}
     size = max(work.summed_block(on_cpu), 4 * halo)
     if is_traced((items, shared)) or work.count <= size:

@@ -78,9 +78,9 @@ def histogram(draws: Array, size: int, dtype: Any, amounts: Array = 1) -> Array:
         places, amounts = jnp.broadcast_arrays(draws.astype(np.int32) + offsets, amounts)
         if places.shape[1] < members:
             # The longer axis goes last, where the generator that feeds this is vectorised.
-            places, amounts = places.T, amounts.T
-        else:
-            places = jax.lax.optimization_barrier(places)
+            # Without the reshape, XLA would generate in the old order and then copy.
+            places, amounts = places.T.reshape(-1, 1, members), amounts.T
+        places = jax.lax.optimization_barrier(places)
         joined = histogram(places.ravel(), members * size, dtype, amounts.ravel())
         return joined.reshape(members, size), True
 

@@ -71,7 +71,7 @@ def _summed(data: Data, codes: Array, count: int, method: Method) -> Estimate:
     # Twenty steps, or a multiple, share out evenly over threads.
     steps = max(20, len(codes) // step // 20 * 20)
     step = max(step // 2, -(-len(codes) // steps))
-    work = Work(len(codes), row_bytes, efficient_step=step)
+    work = Work(len(codes), row_bytes, efficient_step=step, steps_per_block=10)
     sums = sum_chunks(_group_sums, work, (rows, codes), anchors, model)
     work = Work(count, 3 * bytes_per_item(sums), method.schedule)
     origins = without_rows(data)
