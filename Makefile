@@ -3,7 +3,7 @@ VENV ?= .venv
 # Extra arguments for pip, such as 'jax==0.10.2'.
 PIN ?=
 # The tests spend their time compiling. `make test TEST_XLA_FLAGS=` tests fully optimised code.
-TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0
+TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-options test-manual lint docs bench

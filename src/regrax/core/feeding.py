@@ -31,8 +31,8 @@ _MOST_RESENT_BYTES = 1 << 16
 _EMBEDDED_BYTES = range(1 << 18, 1 << 31)
 
 
-class _Transposed(NamedTuple):
-    """A Fortran-ordered chunk, sent as it lies because NumPy transposes slowly."""
+class Transposed(NamedTuple):
+    """Items along the last axis, which are turned a step at a time, to spare a whole copy."""
 
     array: Array
 
@@ -55,7 +55,7 @@ class _Embedded(NamedTuple):
 
 
 def _is_wrapped(node: Tree) -> bool:
-    return isinstance(node, _Transposed | _Embedded)
+    return isinstance(node, Transposed | _Embedded)
 
 
 def is_plain(items: Tree) -> bool:
@@ -112,7 +112,7 @@ class Feed:
                 return lax.dynamic_slice_in_dim(leaf, start, length)
             chunk = leaf[start : start + length]
             if chunk.ndim > 1 and 0 < chunk.strides[0] < chunk.strides[-1]:
-                return _Transposed(stage(chunk.T))
+                return Transposed(stage(chunk.T))
             if self.in_place and leaf.flags.c_contiguous and chunk.nbytes in _EMBEDDED_BYTES:
                 return _embedded(leaf, start, length, stage)
             return stage(chunk)

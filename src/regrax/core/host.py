@@ -6,6 +6,7 @@ than a small fit. None of these settings is a stable interface, so each is tried
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,6 +43,9 @@ def compiler_options(*, brief: bool) -> dict[str, Any]:
     options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": library}
     if brief:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if brief and "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):
+        # Higher levels take longer to compile, and gain nothing on so few values.
+        options["xla_backend_optimization_level"] = 1
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

@@ -8,6 +8,7 @@ from jax import lax
 
 from regrax.core.arrays import Array, Tree
 from regrax.core.chunking import Work, map_chunks, sum_chunks
+from regrax.core.feeding import Transposed
 from regrax.core.rows import products
 from regrax.many.sums import symmetric
 
@@ -40,7 +41,7 @@ def weighted_gram(columns: Array, stored: Array, weights: Array) -> Array:
     """Under `vmap` over `weights`, this is one large product instead of many small ones."""
     if stored is not None:
         return symmetric(stored @ weights.astype(columns.dtype))
-    return symmetric(sum_chunks(_tile_gram, _row_tiles(columns), (columns.T, weights)))
+    return symmetric(sum_chunks(_tile_gram, _row_tiles(columns), (Transposed(columns), weights)))
 
 
 def _row_tiles(columns: Array) -> Work:
@@ -96,7 +97,9 @@ class Rebased(NamedTuple):
         form *= np.where(left == right, 1, 2).astype(form.dtype)
         if self.stored is not None:
             return form @ self.stored
-        return map_chunks(_tile_forms, _row_tiles(self.columns), self.columns.T, form, refine=False)
+        return map_chunks(
+            _tile_forms, _row_tiles(self.columns), Transposed(self.columns), form, refine=False
+        )
 
     def gram(self, weights: Array) -> Array:
         gram = weighted_gram(self.columns, self.stored, weights)
