@@ -141,9 +141,12 @@ def _gathered(
     wanted = np.zeros(len(sizes), bool)
     wanted[chosen] = True
     members = np.flatnonzero(wanted[codes])
-    # NumPy sorts 16-bit keys by radix, several times faster.
-    keys = codes[members].astype(np.min_scalar_type(len(sizes)))
-    order = members[np.argsort(keys, kind="stable")]
+    # Sorting each code and row as one integer is several times faster than a stable argsort.
+    bits = len(codes).bit_length()
+    order = codes[members].astype(np.int64) << bits
+    order |= members
+    order.sort()
+    order &= (1 << bits) - 1
     starts = np.cumsum(sizes * wanted) - sizes
     data = data._replace(rows=_own_clusters(data.rows, codes, len(sizes)))
     batch = Batched(data, data.ranks())
