@@ -69,6 +69,12 @@ def test_small_fits_work_under_a_users_mesh():
     assert_matches(fit, reference.fit(X, y))
 
 
+def test_small_fits_work_with_jit_switched_off():
+    X, y = regression(0, k=1)
+    with jax.disable_jit():
+        assert_allclose(rx.ols(X, y).se, reference.fit(X, y).se, 1e-10)
+
+
 def test_small_float32_arrays_stay_float32_on_the_default_device():
     X, y = regression(0)
     with jax.enable_x64(True):

@@ -304,7 +304,7 @@ def stream(n: int = 2_000_000, k: int = 20, chunk: int = 50_000, via: str = "Num
         via,
         lambda *chunks: read(rx.ols_stream(chunks)),
         chunks,
-        Peer("NumPy, updated QR", lambda: by_qr),
+        Peer("updated QR in NumPy", lambda: by_qr),
         Peer("tuned NumPy", lambda: tuned),
     )
 

@@ -57,7 +57,7 @@ def calling_thread() -> Any:
     """A sharding under which a program runs on the thread that calls it, or None."""
     if default_platform() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
         return None
-    return _synchronous_cpu()
+    return None if jax.config.jax_disable_jit else _synchronous_cpu()  # type: ignore[attr-defined]
 
 
 @functools.cache
