@@ -16,12 +16,12 @@ demo: $(VENV)/.has-cli
 test: $(VENV)/.has-test
 	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" \
 		$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py \
-		--ignore tests/test_options.py
+		--ignore tests/test_options.py --ignore tests/test_devices.py
 
-# Every call with every pair of options, against the reference.
+# Every call with every pair of options, against the reference, and meshes of several devices.
 test-options: $(VENV)/.has-test
 	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" JAX_NUM_CPU_DEVICES=2 \
-		$(BIN)/pytest -q -n 2 tests/test_options.py
+		$(BIN)/pytest -q -n 2 tests/test_options.py tests/test_devices.py
 
 # Every example: in docstrings, the README, the manual and examples/.
 test-manual: $(VENV)/.has-test
