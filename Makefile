@@ -3,7 +3,8 @@ VENV ?= .venv
 # Extra arguments for pip, such as 'jax==0.10.2'.
 PIN ?=
 # The tests spend their time compiling. `make test TEST_XLA_FLAGS=` tests fully optimised code.
-TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1
+TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0
+OPTION_TESTS := tests/test_options.py tests/test_bootstrap_contract.py tests/test_devices.py
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-options test-manual lint docs bench
@@ -16,12 +17,12 @@ demo: $(VENV)/.has-cli
 test: $(VENV)/.has-test
 	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" \
 		$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py \
-		--ignore tests/test_options.py --ignore tests/test_devices.py
+		$(addprefix --ignore=,$(OPTION_TESTS))
 
-# Every call with every pair of options, against the reference, and meshes of several devices.
+# Every call with every pair of options, against the reference; every scheme; and meshes.
 test-options: $(VENV)/.has-test
 	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" JAX_NUM_CPU_DEVICES=2 \
-		$(BIN)/pytest -q -n 2 tests/test_options.py tests/test_devices.py
+		$(BIN)/pytest -q -n 2 $(OPTION_TESTS)
 
 # Every example: in docstrings, the README, the manual and examples/.
 test-manual: $(VENV)/.has-test
