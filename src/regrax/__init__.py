@@ -11,7 +11,7 @@ from regrax.calls.scan import ols_scan
 from regrax.calls.simulate import simulate
 from regrax.calls.stream import ols_stream
 from regrax.calls.subsets import ols_subsets
-from regrax.core.status import Status
+from regrax.fit.status import Status
 from regrax.inputs.checks import RegraxWarning
 from regrax.inputs.covariances import Cluster, NeweyWest
 from regrax.inputs.schemes import Blocks, Pairs, Wild

@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, is_traced
-from regrax.core.batching import Batched, over_long_models
-from regrax.core.chunking import Schedule
-from regrax.core.feeding import require_memory
-from regrax.core.statistics import Estimate
+from regrax.backend.arrays import Array, Constant, Tree
+from regrax.fit.statistics import Estimate
+from regrax.inference.covariance import Dependence
 from regrax.inputs import checks, schemes
-from regrax.inputs.covariances import NeweyWest
+from regrax.inputs.covariances import option_of
 from regrax.inputs.keys import key_words
 from regrax.inputs.labels import Labels
 from regrax.inputs.problem import Problem, prepare, schedule_of
@@ -21,6 +19,8 @@ from regrax.resampling.bootstrap import Job, bootstrap_one, jackknife_one
 from regrax.resampling.scheme import Groups
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.resampled import Bootstrap, Jackknife, Resampling
+from regrax.runtime.batching import Batched, map_long_models
+from regrax.runtime.placement import is_traced, require_memory
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def bootstrap(
     scheme = schemes.chosen_scheme(scheme, cov)
     interval = schemes.chosen_interval(interval, scheme, statistic is not None)
     if cov is None:
-        cov = schemes.studentizing_cov(scheme) if interval == "studentized" else "classical"
+        cov = scheme.studentizing_cov() if interval == "studentized" else "classical"
     problem = prepare(
         X,
         y,
@@ -109,19 +109,18 @@ def bootstrap(
         key=key,
         extras=schemes.scheme_columns(scheme, cov),
     )
-    resolved, groups, description = schemes.resolve(scheme, problem)
+    resolved, groups, description = scheme.resolve(problem)
     method = problem.method
     if statistic is None and interval != "studentized":
         method = replace(method, covariance=None)
     job = Job(
         method,
         resolved,
-        count,
         _of_fit(statistic, problem),
         interval == "studentized",
         interval == "bca",
     )
-    outcome = _run(bootstrap_one, problem, groups, job, words)
+    outcome = _run(bootstrap_one, problem, groups, job, count, words)
     if not is_traced(outcome):
         failed = int(np.sum(outcome.n_failed))
         total = count * outcome.status.size
@@ -159,9 +158,9 @@ def jackknife(
     array([1.4, 0.8])
     """
     given = None if clusters is None else schemes.Pairs(clusters, n_clusters=n_clusters)
-    scheme = None if isinstance(cov, NeweyWest) else schemes.chosen_scheme(given, cov)
-    if not isinstance(scheme, schemes.Pairs):
+    if option_of(cov).dependence is Dependence.TIME:
         raise ValueError("The jackknife ignores autocorrelation. Use bootstrap with rx.Blocks().")
+    scheme = schemes.chosen_scheme(given, cov)
     problem = prepare(
         X,
         y,
@@ -173,14 +172,13 @@ def jackknife(
         schedule=schedule_of(batch_size, mesh, progress),
         extras=schemes.scheme_columns(scheme, cov),
     )
-    resolved, groups, description = schemes.resolve(scheme, problem)
+    resolved, groups, description = scheme.resolve(problem)
     method = replace(problem.method, covariance=None) if statistic is None else problem.method
     count = problem.data.rows.X.shape[-2]
-    if scheme.clusters is not None:
-        count = schemes.resolve_clusters(problem, scheme.n_clusters)[2]
-    outcome = _run(
-        jackknife_one, problem, groups, Job(method, resolved, count, _of_fit(statistic, problem))
-    )
+    if scheme.dependence is Dependence.CLUSTERS:
+        count = schemes.resolve_clusters(problem, getattr(scheme, "n_clusters", None)).number
+    job = Job(method, resolved, _of_fit(statistic, problem))
+    outcome = _run(jackknife_one, problem, groups, job, count)
     problem.report(outcome.status)
     return Jackknife(
         outcome, Resampling(problem.labels, resolved, description, None, _name(statistic))
@@ -199,19 +197,21 @@ def _name(statistic: Any) -> str | None:
 
 
 def _run(
-    function: Callable[..., Tree], problem: Problem, groups: Groups, job: Job, *shared: Tree
+    function: Callable[..., Tree],
+    problem: Problem,
+    groups: Groups,
+    job: Job,
+    count: int,
+    *shared: Tree,
 ) -> Tree:
     data = problem.data
     batch = Batched((data, groups), data.ranks() + [1] * len(jax.tree.leaves(groups)))
-    work = job.work(*data.rows.X.shape[-2:])
+    work = job.work(count, data.rows.X.shape[-2], problem.labels.n_columns, problem.schedule)
     if job.statistic is None and problem.precision.mode == "host":
-        cells = np.prod(batch.shape(), dtype=float) * job.count * len(problem.labels.terms)
+        cells = np.prod(batch.shape(), dtype=float) * count * len(problem.labels.terms)
         require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")
     size = batch.model_bytes() + work.count * work.item_bytes
-
-    def arguments(schedule: Schedule) -> tuple[Tree, ...]:
-        return *shared, replace(job, method=replace(job.method, schedule=schedule))
-
+    arguments = function, batch, *shared, job, Constant(count)
     return problem.precision.run(
-        over_long_models, function, batch, arguments, size, job.method.schedule
+        map_long_models, *arguments, model_bytes=size, schedule=problem.schedule
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.status import Status
+from regrax.fit.status import Status
 from regrax.inputs import checks
 from regrax.report.common import status_notes
 from regrax.report.tables import Report, number, table

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from regrax.core.arrays import Constant
+from regrax.backend.arrays import Constant
 from regrax.inference.influence import MEASURES
 from regrax.inference.residual_tests import SERIAL_TESTS, TESTS, Battery
 from regrax.inputs import checks
 from regrax.inputs.problem import prepare, schedule_of
-from regrax.many.diagnosed import fit_influence, fit_residual_tests
+from regrax.many.diagnostics import influence_of, tests_of
 from regrax.results.diagnostics import Diagnostics, Influence
 
 MOST_WHITE_PREDICTORS = 60
@@ -41,7 +41,7 @@ def influence(
     schedule = schedule_of(batch_size, mesh, progress)
     problem = prepare(X, y, intercept=intercept, schedule=schedule, **options)
     wanted = Constant(_chosen("measures", measures, MEASURES))
-    return Influence(problem.each_model(fit_influence, wanted, cost=3), problem.labels)
+    return Influence(problem.each_model(influence_of, wanted, cost=3), problem.labels)
 
 
 def diagnose(
@@ -90,7 +90,7 @@ def diagnose(
         checks.whole("power", power, 2, 6),
     )
     cost = 2 + k // 2 if "white" in chosen else 2
-    return Diagnostics(problem.each_model(fit_residual_tests, battery, cost=cost), None)
+    return Diagnostics(problem.each_model(tests_of, battery, cost=cost), None)
 
 
 def _chosen(option: str, names: str | Sequence[str], allowed: tuple[str, ...]) -> tuple[str, ...]:

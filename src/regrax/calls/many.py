@@ -6,20 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced, namespace
-from regrax.core.statistics import Estimate
-from regrax.core.status import Status
+from regrax.backend.arrays import Array, namespace
+from regrax.fit.statistics import Estimate
+from regrax.fit.status import Status
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import row_index
 from regrax.many.groups import dropped_by_group, fit_groups
-from regrax.many.outcomes import fit_outcomes, without_nan
+from regrax.many.outcomes import without_nan
 from regrax.many.rolling import dropped_by_window, fit_rolling
-from regrax.many.sheets import host_view
+from regrax.many.stacked import fit_stacked
 from regrax.many.windows import Windows
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.names import BatchLabels, Names
+from regrax.runtime.placement import is_traced
 
 
 def ols_outcomes(
@@ -57,7 +58,7 @@ def ols_outcomes(
     classical = isinstance(cov, str) and cov.lower() == "classical"
     problem = prepare(
         X,
-        host_view(Y),
+        Y,
         intercept=intercept,
         weights=weights,
         frequencies=frequencies,
@@ -66,11 +67,10 @@ def ols_outcomes(
         schedule=schedule_of(batch_size, mesh, progress),
         outcomes=True,
         mask_y=not classical,
-        beside=Y if isinstance(Y, jax.Array) else None,
     )
     rows, run = problem.data.rows, problem.precision.run
     gaps = classical and problem.drops and rows.y.dtype.kind not in "biu" and may_hold_nan(rows.y)
-    estimate = run(fit_outcomes, problem.data, problem.method, gaps)
+    estimate = run(fit_stacked, problem.data, problem.method, problem.schedule, gaps)
     if (gaps or rows.keep is not None) and rows.weights is None and rows.frequencies is None:
         dropped = run(operator.sub, rows.X.shape[-2], estimate.nobs)
     else:
@@ -140,7 +140,8 @@ def ols_groups(
         raise ValueError("groups has no label in any row, so there is nothing to fit.")
     if (levels := problem.levels.get("groups")) is not None:
         distinct = levels[distinct.astype(int)]
-    estimate = problem.precision.run(fit_groups, problem.data, codes, count, problem.method)
+    arguments = problem.data, codes, count, problem.method, problem.schedule
+    estimate = problem.precision.run(fit_groups, *arguments)
     problem.report(estimate.status)
     dropped = None
     if keep is not None:
@@ -200,7 +201,7 @@ def ols_rolling(
     )
     windows = _windows(problem, window, min_nobs)
     run, keep = problem.precision.run, problem.data.rows.keep
-    estimate = run(fit_rolling, problem.data, windows, problem.method)
+    estimate = run(fit_rolling, problem.data, windows, problem.method, problem.schedule)
     if not is_traced(estimate.status):
         status, nobs = np.asarray(estimate.status), np.asarray(estimate.nobs)
         skipped = (nobs < windows.least) | (np.arange(windows.n) < windows.first)

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced, namespace
+from regrax.backend.arrays import Array, namespace
 from regrax.inference.multiplicity import adjusted
 from regrax.inputs import checks
 from regrax.inputs.precision import Precision, as_numbers
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
 
 
 def adjust_p(p: Any, method: str, *, axis: int | None = None) -> Array:
@@ -37,12 +39,12 @@ def adjust_p(p: Any, method: str, *, axis: int | None = None) -> Array:
         raise ValueError(f"p must lie between 0 and 1, but holds {np.asarray(p)[outside][0]:g}.")
     if axis is not None:
         axis = checks.whole("axis", axis, -p.ndim, p.ndim - 1)
-    precision, xp = Precision.of(p), namespace(p)
+    precision, adjusted_p = Precision.of(p), portable(adjusted)
 
-    def adjust() -> Array:
-        values = p.astype(precision.real)
+    def adjust(p: Array) -> Array:
+        xp, values = namespace(p), p.astype(precision.real)
         if axis is None:
-            return adjusted(values.ravel(), method=method).reshape(p.shape)[()]
-        return xp.moveaxis(adjusted(xp.moveaxis(values, axis, -1), method=method), -1, axis)
+            return adjusted_p(values.ravel(), method=method).reshape(p.shape)[()]
+        return xp.moveaxis(adjusted_p(xp.moveaxis(values, axis, -1), method=method), -1, axis)
 
-    return precision.run(adjust)
+    return precision.run(adjust, p)

@@ -1,25 +1,23 @@
 """`wild_test` and `permutation_test`."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
 
-from regrax.core.arrays import Array
-from regrax.core.batching import Batched, over_long_models
-from regrax.core.chunking import Schedule
-from regrax.core.rows import Data
+from regrax.backend.arrays import Array
+from regrax.fit.rows import Data, Origins
 from regrax.inputs import checks, schemes
 from regrax.inputs.codes import coded
-from regrax.inputs.covariances import Cluster
+from regrax.inputs.covariances import Cluster, option_of
 from regrax.inputs.keys import key_words
 from regrax.inputs.precision import as_numbers
 from regrax.inputs.problem import Problem, prepare, schedule_of
 from regrax.inputs.tables.sources import has_outcomes
+from regrax.resampling.p_values import ALTERNATIVES
 from regrax.resampling.permutation import REARRANGEMENTS, PermutationJob, permute_one
-from regrax.resampling.tails import ALTERNATIVES
 from regrax.resampling.wild_test import WildJob, wild_one
 from regrax.results.randomised import Described, PermutationTest, WildTest
+from regrax.runtime.batching import Batched, map_long_models
 
 
 def wild_test(
@@ -70,8 +68,8 @@ def wild_test(
     alternative = checks.choice("alternative", alternative, ALTERNATIVES)
     if clusters is None and frequencies is not None:
         raise ValueError("frequencies need clusters here. To test by row, expand with np.repeat.")
-    cov = Cluster(clusters, kind, n_clusters) if clusters is not None else "HC" + kind[-1]
-    if isinstance(cov, Cluster) and len(cov.ways) > 1:
+    cov = option_of("HC" + kind[-1] if clusters is None else Cluster(clusters, kind, n_clusters))
+    if len(cov.columns()) > 1:
         raise ValueError("The wild test takes one labelling of clusters, not two.")
     null = as_numbers("null", null)
     problem = prepare(
@@ -184,7 +182,7 @@ def permutation_test(
 
 def _outcomes_apart(data: Data, codes: Array, several: bool) -> Batched:
     """The design, then the responses with the outcomes as an axis of each model, then blocks."""
-    rows, y, y_origin = data.rows._replace(y=None), data.rows.y, data.y_origin
+    rows, y, y_origin = data.rows._replace(y=None), data.rows.y, data.origins.y
     if several:
         for name, values in (("weights", rows.weights), ("blocks", codes)):
             if values is not None and values.shape[-2:-1] not in ((), (1,)):
@@ -197,20 +195,20 @@ def _outcomes_apart(data: Data, codes: Array, several: bool) -> Batched:
         )
         X = rows.X if rows.X.ndim == 2 else rows.X[..., 0, :, :]
         x_origin = (
-            data.x_origin if data.x_origin is None or rows.X.ndim == 2 else data.x_origin[..., 0, :]
+            data.origins.x
+            if data.origins.x is None or rows.X.ndim == 2
+            else data.origins.x[..., 0, :]
         )
-        design = Data(rows._replace(X=X, weights=weights, keep=keep), x_origin)
+        design = Data(rows._replace(X=X, weights=weights, keep=keep), Origins(x_origin))
     else:
         y, y_origin = y[..., None, :], None if y_origin is None else y_origin[..., None]
-        design = Data(rows, data.x_origin)
+        design = Data(rows, Origins(data.origins.x))
     ranks = [*design.ranks(), 2] + [1] * ((y_origin is not None) + (codes is not None))
     return Batched((design, (y, y_origin), codes), ranks)
 
 
 def _run(function: Any, problem: Problem, batch: Batched, size: int, words: Array, job: Any) -> Any:
-    method, schedule = replace(problem.method, schedule=Schedule()), problem.method.schedule
-
-    def arguments(inner: Schedule) -> tuple[Any, ...]:
-        return words, method, replace(job, schedule=inner)
-
-    return problem.precision.run(over_long_models, function, batch, arguments, size, schedule)
+    arguments = function, batch, words, problem.method, job
+    return problem.precision.run(
+        map_long_models, *arguments, model_bytes=size, schedule=problem.schedule
+    )

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import namespace
-from regrax.core.status import FATAL
+from regrax.backend.arrays import namespace
+from regrax.fit.status import FATAL
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.narrowing import narrowed
-from regrax.inputs.problem import prepare, schedule_of
+from regrax.inputs.precision import resolution_of
+from regrax.inputs.problem import may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import check_indexes, named_matrix
-from regrax.many.scan import fit_scan, project, scan_at_once
-from regrax.many.sheets import host_view
+from regrax.many.scan import fit_scan, project
 from regrax.results.names import BatchLabels, Names
 from regrax.results.scan import Scan, ScanArrays
 
@@ -78,12 +78,15 @@ def ols_scan(
     if len(rows.X) != n:
         hint = " Pass them transposed, as (n, m)." if len(rows.X) == m else ""
         raise ValueError(f"candidates has {n} rows but y has {len(rows.X)}: they must match.{hint}")
-    candidates, _ = narrowed("candidates", candidates, 0, method.model.real, method.model.intercept)
-    tests = run(scan_at_once, candidates, rows, method)
-    if tests is None:
-        projection = problem.precision_for(rows).run(project, rows, method.model)
-        problem.report(projection.null.summary.status & FATAL)
-        tests = run(fit_scan, host_view(candidates), rows, projection, method, problem.drops)
+    model, k = method.model, rows.X.shape[1]
+    projection = problem.precision_for(rows).run(project, rows, model)
+    problem.report(projection.null.summary.status & FATAL)
+    resolution = (*(model.resolution or (0.0,) * k), resolution_of(candidates, model.real))
+    model = dataclasses.replace(model, resolution=resolution if any(resolution) else ())
+    candidates, _ = narrowed("candidates", candidates, 0, model.real, model.intercept)
+    gaps = problem.drops and candidates.dtype.kind not in "biu" and may_hold_nan(candidates)
+    method = dataclasses.replace(method, model=model)
+    tests = run(fit_scan, candidates, rows, projection, method, problem.schedule, gaps=gaps)
     problem.report(tests.status)
     labels: Labels = problem.labels
     if bare:

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, Tree, is_traced
-from regrax.core.chunking import Schedule
-from regrax.core.feeding import progress_bar, require_memory
+from regrax.backend.arrays import Array, Constant, Tree
 from regrax.inputs import checks
 from regrax.inputs.keys import key_words
 from regrax.inputs.problem import schedule_of
 from regrax.results.simulation import Running, Simulation, Study
+from regrax.runtime.placement import is_traced, require_memory
+from regrax.runtime.progress import progress_bar
+from regrax.runtime.work import Schedule
 from regrax.simulation import replicates
 from regrax.simulation.moments import Moments
 

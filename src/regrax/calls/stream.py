@@ -1,28 +1,27 @@
 """`ols_stream`."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from regrax.core.arrays import is_traced
-from regrax.core.feeding import in_order, progress_bar
-from regrax.core.moments import Model
-from regrax.core.rows import Data
+from regrax.fit.factor import Factor
+from regrax.fit.rows import Data, Origins, Rows
 from regrax.inputs import checks
 from regrax.inputs.precision import FLOAT64, Precision
 from regrax.inputs.problem import Problem, prepare, schedule_of
 from regrax.inputs.tables.frames import is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source
-from regrax.many.factor import Factor, factor_of, gram_factor, settled_factor
-from regrax.many.picking import without_rows
-from regrax.many.stream import Pool, Stream
+from regrax.many.factors import Stream, factor_of
 from regrax.results.fit import Fit, FitArrays
+from regrax.runtime.placement import is_traced
+from regrax.runtime.progress import progress_bar
 
-_MOST_POOLED_BYTES = 1 << 26
+# Shorter host chunks are pooled up to this size, since each factor has a fixed cost.
+_POOL_BYTES = 1 << 21
 _HOST = Precision(FLOAT64, "host")
 _SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
 
@@ -71,9 +70,8 @@ def ols_stream(
     reader = _Reader(intercept, missing, named)
     with progress_bar(operator.length_hint(chunks) or math.inf, schedule.progress) as advance:  # type: ignore[arg-type]
         totals = _Totals()
-        pools = totals.pools(reader.problems(chunks, advance))
-        if (first := next(pools, None)) is not None:
-            totals.add_pools(first, pools)
+        for number, problem in reader.problems(chunks, advance):
+            totals.add(number, problem)
     return totals.finish()
 
 
@@ -160,51 +158,41 @@ class _Totals:
         self.stream: Stream | None = None
         self.dropped: Any = None
         self.nobs = 0
-        self.spare: list[Pool] = []
+        # Copies of the latest chunks, by number: a reader may fill one buffer again and again.
+        self.pool: dict[int, Rows] = {}
+        self.pooled_bytes = 0
 
-    def pools(self, problems: Iterator[tuple[int, Problem]]) -> Iterator[Pool]:
-        """Host chunks, cut anew. JAX chunks and very long ones are taken in at once."""
-        pool = None
-        for number, problem in problems:
-            rows, origins, done = problem.data.rows, without_rows(problem.data), 0
-            if self.stream is None:
-                self.first = problem._replace(data=origins)
-                self.stream = Stream(problem.method, origins)
-            if (dropped := problem.n_dropped(())) is not None:
-                self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
-            if problem.precision != _HOST or 8 * (rows.X.size + len(rows.y)) > _MOST_POOLED_BYTES:
-                self._add(self._checked_factor(number, problem.data), origins)
-                continue
-            while done < len(rows.X):
-                pool = pool or (self.spare.pop().emptied() if self.spare else Pool(rows))
-                done = pool.add(number, rows, done)
-                if pool.filled == pool.length:
-                    yield pool
-                    pool = None
-        if pool is not None:
-            yield pool
-
-    def add_pools(self, first: Pool, others: Iterator[Pool]) -> None:
-        run, model = self.first.precision.run, Model(True, FLOAT64)
-        if first.filled < first.length:
-            self._add_pool(first, run(factor_of, first.part(slice(first.filled)), FLOAT64))
+    def add(self, number: int, problem: Problem) -> None:
+        rows, origins = problem.data
+        if self.stream is None:
+            self.first = problem._replace(data=None)  # type: ignore[arg-type]
+            self.stream = Stream(problem.method.model, origins)
+        if (dropped := problem.n_dropped(())) is not None:
+            self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
+        size = 8 * (rows.X.size + len(rows.y))
+        if problem.precision != _HOST or size >= _POOL_BYTES:
+            self._empty_pool()
+            self._add(self._checked_factor(number, problem.data), origins)
             return
-        pools = itertools.chain([first], others)
-        for pool, quick in in_order(
-            lambda x: (x, run(gram_factor, x.rows, model)), pools, first.workers
-        ):
-            self._add_pool(pool, run(settled_factor, pool.rows, quick, model))
+        self.pool[number] = jax.tree.map(np.array, rows.keeping(np.ones(len(rows.y), bool)))
+        self.pooled_bytes += size + 1024
+        if self.pooled_bytes >= _POOL_BYTES:
+            self._empty_pool()
 
-    def _add_pool(self, pool: Pool, factor: Factor) -> None:
+    def _empty_pool(self) -> None:
+        if not self.pool:
+            return
+        rows = jax.tree.map(lambda *parts: np.concatenate(parts), *self.pool.values())
+        factor = _HOST.run(factor_of, rows, self.first.method.model)
         if factor.status:
-            for number, start, place in pool.places:
-                self._checked_factor(number, Data(pool.part(place, start)))
-        self._add(factor, self.first.data)
-        self.spare.append(pool)
+            for number, part in self.pool.items():
+                self._checked_factor(number, Data(part))
+        self._add(factor, Origins())
+        self.pool, self.pooled_bytes = {}, 0
 
     def _checked_factor(self, number: int, data: Data) -> Factor:
         problem = self.first._replace(data=data)
-        factor = problem.precision.run(factor_of, data.rows, problem.precision.real)
+        factor = problem.precision.run(factor_of, data.rows, problem.method.model)
         try:
             problem.report(factor.status)
         except ValueError as error:
@@ -212,7 +200,7 @@ class _Totals:
             raise
         return factor
 
-    def _add(self, factor: Factor, origins: Data) -> None:
+    def _add(self, factor: Factor, origins: Origins) -> None:
         assert self.stream is not None
         self.first.precision.run(self.stream.add, factor, origins)
         if not is_traced(nobs := factor.tally.nobs):
@@ -223,6 +211,7 @@ class _Totals:
     def finish(self) -> Fit:
         if self.stream is None:
             raise ValueError("The stream has no rows. Was its generator used up already?")
+        self._empty_pool()
         estimate = self.first.precision.run(self.stream.finish)
         checks.warn_about(estimate.status)
         return Fit(FitArrays(estimate, self.dropped), self.first.labels)

@@ -5,18 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced, namespace
-from regrax.core.feeding import require_memory
+from regrax.backend.arrays import Array, namespace
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import as_numbers
 from regrax.inputs.problem import prepare, schedule_of
-from regrax.many.factor import factor_of
-from regrax.many.picking import without_rows
+from regrax.many.factors import factor_of
 from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly, fit_traced_subsets
 from regrax.results.fit import FitArrays
 from regrax.results.names import BatchLabels
 from regrax.results.subsets import Recipe, Subsets
+from regrax.runtime.placement import is_traced, require_memory
 
 _MOST_ENUMERATED_TERMS = 26
 _MOST_KEPT_BASIS_BYTES = 1 << 18
@@ -71,18 +70,18 @@ def ols_subsets(
     problem.require_one_model("ols_subsets")
     masks = _all_masks(problem.labels) if everything else _checked(masks, problem.labels)
     data, method, run = problem.data, problem.method, problem.precision.run
-    factor = problem.precision_for(data.rows).run(factor_of, data.rows, method.model.real)
+    factor = problem.precision_for(data.rows).run(factor_of, data.rows, method.model)
     problem.report(factor.status)
-    source = Source(factor, data if method.covariance else without_rows(data))
+    source = Source(factor, data if method.covariance else data._replace(rows=None))
     labels: Labels = problem.labels
     basis_bytes = len(masks) * len(labels.terms) ** 2 * method.model.real.itemsize
     if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance:
-        estimate = run(fit_subsets, masks, source, method)
+        estimate = run(fit_subsets, masks, source, method, problem.schedule)
     elif is_traced((source, masks)):
-        estimate = fit_traced_subsets(masks, source, method)
+        estimate = run(fit_traced_subsets, masks, source, method, problem.schedule)
     else:
-        estimate = run(fit_subsets_briefly, masks, source, method)
-        recipe = Recipe(jax.tree.map(np.asarray, source))
+        estimate = run(fit_subsets_briefly, masks, source, method, problem.schedule)
+        recipe = Recipe(jax.tree.map(np.asarray, source), method.model.resolution)
         labels = BatchLabels.of(labels, recipe=recipe)
     problem.report(estimate.status)
     dropped = problem.n_dropped(estimate.status.shape)

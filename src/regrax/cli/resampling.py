@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import regrax
+from regrax.backend.arrays import Array
 from regrax.cli.model import Model
 from regrax.cli.rows import renumbered
-from regrax.core.arrays import Array
-from regrax.core.chunking import bucket
 from regrax.inputs.codes import distinct_labels
 from regrax.inputs.problem import prepare
+from regrax.runtime.work import bucket
 
 
 class Resampled(NamedTuple):

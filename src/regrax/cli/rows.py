@@ -6,9 +6,9 @@ import re
 import numpy as np
 import polars as pl
 
+from regrax.backend.arrays import Array
 from regrax.cli import numerals, totals
 from regrax.cli.files import Sheet
-from regrax.core.arrays import Array
 from regrax.inputs.checks import listed
 
 _FOOTNOTE = re.compile(r"(sources?|notes?)\s*:", re.IGNORECASE)

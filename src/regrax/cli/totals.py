@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 
 # Patterns of whole cells. A bare total is seldom anything else, but "Total Recall" may be a film,
 # and "average" a rating.

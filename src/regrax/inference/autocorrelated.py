@@ -1,15 +1,11 @@
 """The Newey-West covariance."""
 
-import jax.numpy as jnp
-from jax import lax
-
-from regrax.core.arrays import Array, static
-from regrax.core.chunking import sum_chunks
-from regrax.core.contrasts import Robust
-from regrax.core.rows import Rows, products, row_work
-from regrax.core.staging import Kernel
-from regrax.core.statistics import Summary
-from regrax.inference.scores import Fitted, as_robust, residual_df
+from regrax.backend.arrays import Array, namespace, sliced, static, where
+from regrax.backend.control import scan
+from regrax.fit.summary import Summary
+from regrax.inference.covariance import Context, Covariance, Dependence, Meat
+from regrax.inference.scores import Scores
+from regrax.linalg.products import products
 
 
 def automatic_lags(nobs: Array) -> Array:
@@ -18,39 +14,34 @@ def automatic_lags(nobs: Array) -> Array:
 
 
 @static
-class Autocorrelated:
+class Autocorrelated(Covariance):
     lags: int | None
+    # The model's rows, with any that are left out, which bound the lags.
+    n: int
+    dependence = Dependence.TIME
 
-    def robust(self, rows: Rows, fitted: Fitted, summary: Summary) -> tuple[Robust, Array]:
-        n = len(rows.X)
-        reach = min(int(automatic_lags(n)) if self.lags is None else self.lags, n - 1)
-        weights = _bartlett_weights(self, summary, reach=reach)
-        meat = sum_chunks(_lagged_products, row_work(rows), rows, fitted, weights, halo=reach)
-        return _finish(meat, summary), 0
+    def reach(self) -> int:
+        return min(int(automatic_lags(self.n)) if self.lags is None else self.lags, self.n - 1)
 
+    def within(self, n: int) -> "Autocorrelated":
+        return Autocorrelated(self.lags, n)
 
-@Kernel
-def _bartlett_weights(covariance: Autocorrelated, summary: Summary, *, reach: int) -> Array:
-    real = summary.scale.dtype
-    lags = automatic_lags(summary.nobs.astype(real)) if covariance.lags is None else covariance.lags
-    # Lag 0 is halved because the sum is added to its transpose.
-    return jnp.maximum(1 - jnp.arange(reach + 1, dtype=real) / (lags + 1), 0).at[0].set(0.5)
+    def sums(self, scores: Scores, summary: Summary) -> Array:
+        """Half of the meat: each score's products with its own past."""
+        xp, real, reach = namespace(scores, summary), scores.residuals.dtype, self.reach()
+        lags = automatic_lags(summary.nobs.astype(real)) if self.lags is None else self.lags
+        distances = xp.arange(reach + 1)
+        bartlett = where(
+            distances == 0, 0.5, xp.maximum(1 - distances.astype(real) / (lags + 1), 0)
+        )
+        each = scores.basis.values * (scores.weights * scores.residuals)
+        history, n = xp.pad(each, ((0, 0), (reach, 0))), each.shape[1]
 
+        def add_lag(total: Array, lag: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + lag[1] * sliced(history, reach - lag[0], n, axis=1), None
 
-def _lagged_products(fresh: Array, rows: Rows, fitted: Fitted, weights: Array) -> Array:
-    scores = fitted.scores(rows).row_totals()
-    n, reach = scores.shape[1], len(weights) - 1
-    history = jnp.pad(scores, ((0, 0), (reach, 0)))
+        smoothed, _ = scan(add_lag, xp.zeros_like(each), (distances, bartlett), unroll=8)
+        return products(each * scores.counts, smoothed)
 
-    def add_lag(total: Array, lag: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + lag[1] * lax.dynamic_slice_in_dim(history, reach - lag[0], n, axis=1), None
-
-    lags = (jnp.arange(reach + 1), weights)
-    smoothed, _ = lax.scan(add_lag, jnp.zeros_like(scores), lags, unroll=8)
-    return products(scores if fresh is None else jnp.where(fresh, scores, 0), smoothed)
-
-
-@Kernel
-def _finish(half: Array, summary: Summary) -> Robust:
-    df = residual_df(summary)
-    return as_robust(half + half.T, None, df, df, summary)
+    def meat(self, sums: Array, context: Context) -> Meat:
+        return Meat(sums + sums.T, context.df_resid, context.df_resid)

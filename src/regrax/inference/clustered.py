@@ -1,21 +1,26 @@
 """Cluster-robust covariances, from p x p sums per cluster: never a matrix of rows by rows."""
 
-import functools
+import dataclasses
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from regrax.core.arrays import Array, divide, epsilon, split_length, static
-from regrax.core.chunking import Work, sum_chunks
-from regrax.core.contrasts import Robust
-from regrax.core.elimination import eliminate
-from regrax.core.rows import Rows, sum_rows
-from regrax.core.staging import Kernel, when
-from regrax.core.statistics import Summary
-from regrax.core.status import Status, flag
-from regrax.inference.scores import Fitted, as_robust, leverage_margin, residual_df
+from regrax.backend.arrays import (
+    Array,
+    divide,
+    epsilon,
+    namespace,
+    segment_sum,
+    split_length,
+    static,
+    where,
+)
+from regrax.backend.control import scan, when
+from regrax.fit.status import Status, flag
+from regrax.fit.summary import Summary
+from regrax.inference.covariance import Context, Covariance, Dependence, Meat
+from regrax.inference.scores import Scores, leverage_margin
+from regrax.linalg.elimination import eliminate
 
 # Enough for the smallest eigenvalue that `leverage_margin` lets through.
 _MOST_ROOT_STEPS = 40
@@ -24,154 +29,167 @@ _FEWEST_TILED_COLUMNS, _FEWEST_TILED_ROWS = 16, 4
 
 
 class ClusterSums(NamedTuple):
-    """For each cluster: its score, its block Q'Q of the Gram matrix, and how often it occurs."""
+    """For each cluster: its score, its block Q'Q of the Gram matrix, and its observations."""
 
     scores: Array
     grams: Array
-    copies: Array
+    nobs: Array
+    # How often the cluster occurs in a resample. Otherwise one with observations occurs once.
+    copies: Array = None
+
+    def counted(self) -> "ClusterSums":
+        copies = self.nobs > 0 if self.copies is None else self.copies
+        return self._replace(copies=copies.astype(self.scores.dtype))
+
+    def rebased(self, change: Array) -> "ClusterSums":
+        """In the basis that `change`, if there is one, makes of the present one."""
+        if change is None:
+            return self
+        grams = None if self.grams is None else change.T @ self.grams @ change
+        return self._replace(scores=self.scores @ change, grams=grams)
+
+    def per_copy(self, copies: Array) -> "ClusterSums":
+        """For rows that hold so many separate copies of each cluster, laid together."""
+        grams = None if self.grams is None else divide(self.grams, copies[:, None, None])
+        return ClusterSums(
+            divide(self.scores, copies[:, None]), grams, None, copies * (self.nobs > 0)
+        )
+
+
+class ClusterTotals(NamedTuple):
+    """What every covariance that allows for clusters makes its meat from."""
+
+    ways: list[ClusterSums]
+    # Observations whose code is out of range.
+    strays: Array = 0
 
 
 @static
-class Clustered:
+class Clustered(Covariance):
     """`sizes` bounds the codes of each labelling: one, or two and then their intersection."""
 
     kind: str
     sizes: tuple[int, ...]
+    dependence = Dependence.CLUSTERS
 
     @property
     def needs_grams(self) -> bool:
         return self.kind in ("CR2", "CR3")
 
-    def robust(
-        self, rows: Rows, fitted: Fitted, summary: Summary, copies: Array = None
-    ) -> tuple[Robust, Array]:
-        """With `copies`, each cluster's rows are that many separate clusters laid together."""
-        sums, strays = sum_rows(_cluster_sums, rows, fitted, self, min_step=2 * max(self.sizes))
-        return _from_totals(self, sums, strays, copies, summary, fitted.error)
+    def units(self) -> int:
+        return max(self.sizes)
 
-    def from_sums(self, ways: list[ClusterSums], summary: Summary, error: Array = None) -> Robust:
-        counts = [jnp.sum(way.copies) for way in ways]
-        df = jnp.min(jnp.stack(counts[:2])) - 1
-        if not self.needs_grams:
-            meats = [(way.scores.T * way.copies) @ way.scores for way in ways]
-            if self.kind == "CR1":
-                factor = divide((summary.nobs - 1).astype(df.dtype), residual_df(summary))
-                meats = [m * divide(g, g - 1) * factor for m, g in zip(meats, counts, strict=True)]
-            meat = meats[0] if len(ways) == 1 else meats[0] + meats[1] - meats[2]
-            return as_robust(jnp.where(df > 0, meat, 0), None, df, df, summary)
+    def resample_width(self, n: int, p: int) -> int:
+        return self.sizes[0] * (p + 1) ** (2 if self.needs_grams else 1)
 
-        size, p = ways[0].scores.shape
+    def within(self, n: int) -> "Clustered":
+        return dataclasses.replace(self, sizes=tuple(min(size, n) for size in self.sizes))
+
+    def sums(self, scores: Scores, summary: Summary) -> ClusterTotals:
+        totals = namespace(scores).concatenate([scores.row_totals(), scores.counts[None]]).T
+        ways, strays = [], 0
+        for codes, size in zip(scores.labels, self.sizes, strict=True):
+            sums, grams = segment_sum(totals, codes, size), None
+            if self.needs_grams:
+                mass = scores.counts * scores.weights
+                grams = grams_by_cluster(scores.basis.values.T, mass, codes, size)
+            ways.append(ClusterSums(sums[:, :-1], grams, sums[:, -1]))
+            strays += (((codes < 0) | (codes >= size)) * scores.counts).sum()
+        return ClusterTotals(ways, strays)
+
+    def meat(self, sums: ClusterTotals, context: Context) -> Meat:
+        ways = [way.counted() for way in sums.ways]
+        xp, counts = namespace(ways), [way.copies.sum() for way in ways]
+        df = xp.minimum(counts[0], counts[:2][-1]) - 1
+        status = flag(xp.asarray(sums.strays > 0), Status.BAD_WEIGHTS)
+        if self.needs_grams:
+            return self._adjusted_meat(ways[0], df, context)._replace(status=status)
+        meats = [(way.scores.T * way.copies) @ way.scores for way in ways]
+        if self.kind == "CR1":
+            factor = divide((context.summary.nobs - 1).astype(df.dtype), context.df_resid)
+            meats = [m * divide(g, g - 1) * factor for m, g in zip(meats, counts, strict=True)]
+        matrix = meats[0] if len(ways) == 1 else meats[0] + meats[1] - meats[2]
+        return Meat(where(df > 0, matrix, 0), df, df, None, status)
+
+    def _adjusted_meat(self, sums: ClusterSums, df: Array, context: Context) -> Meat:
         contrasts = None
         if self.kind == "CR2":
-            contrasts = split_length(summary.geometry.coefficient_coordinates())[0]
-        work = Work(size, 4 * p * p * df.dtype.itemsize)
-        meat, blind, moments = sum_chunks(_adjusted_sums, work, ways[0], contrasts, error)
+            contrasts = split_length(context.summary.geometry.coefficient_coordinates())[0]
+        matrix, undetermined, moments = context.reduce(_adjusted, sums, contrasts, context.error)
         if self.kind == "CR3":
-            return as_robust(meat * divide(df, df + 1), blind, df, df, summary)
-        mean, diagonal, spillover = moments
-        satterthwaite = divide(mean * mean, diagonal + jnp.sum(spillover**2, axis=(1, 2)))
-        return as_robust(meat, blind, jnp.where(satterthwaite > 0, satterthwaite, df), df, summary)
-
-
-def _cluster_sums(rows: Rows, fitted: Fitted, covariance: Clustered) -> tuple[list[Array], Array]:
-    scores = fitted.scores(rows)
-    totals = jnp.concatenate([scores.row_totals(), scores.counts[None]]).T
-    ways = list(zip(rows.labels, covariance.sizes, strict=True))
-    sums = [[jax.ops.segment_sum(totals, codes, size)] for codes, size in ways]
-    if covariance.needs_grams:
-        mass = scores.counts * scores.weights
-        sums[0].append(grams_by_cluster(scores.basis.values.T, mass, *ways[0]))
-    strays = sum(jnp.sum(((codes < 0) | (codes >= size)) * scores.counts) for codes, size in ways)
-    return sums, strays
+            return Meat(matrix * divide(df, df + 1), df, df, undetermined)
+        mean, diagonal, off_diagonal = moments
+        satterthwaite = divide(mean * mean, diagonal + (off_diagonal**2).sum(axis=(1, 2)))
+        return Meat(matrix, where(satterthwaite > 0, satterthwaite, df), df, undetermined)
 
 
 def grams_by_cluster(values: Array, weights: Array, codes: Array, size: int) -> Array:
     """(size, p, p): each cluster's weighted sum of the outer products of (n, p) rows."""
-    n, p = values.shape
+    xp, (n, p) = namespace(values, weights, codes), values.shape
     if p < _FEWEST_TILED_COLUMNS or n < _FEWEST_TILED_ROWS * size:
         outer = (values * weights[:, None])[:, :, None] * values[:, None, :]
-        return jax.ops.segment_sum(outer, codes, size)
-    owners, members, filled = _tiles(jnp.clip(codes, 0, size - 1), size, n // size)
-    tiles, weights = values[members], jnp.where(filled, weights[members], 0)
-    grams = jnp.einsum("tri,trj->tij", tiles * weights[..., None], tiles)
-    return jax.ops.segment_sum(grams, owners, size)
+        return segment_sum(outer, codes, size)
+    owners, members, filled = _tiles(xp.clip(codes, 0, size - 1), size, n // size)
+    tiles, weights = values[members], where(filled, weights[members], 0)
+    return segment_sum((tiles * weights[..., None]).mT @ tiles, owners, size)
 
 
 def _tiles(codes: Array, size: int, height: int) -> tuple[Array, Array, Array]:
     """Rows dealt into tiles of one cluster each: its code, its rows, and the filled places."""
-    lengths = jnp.bincount(codes, length=size)
+    xp = namespace(codes)
+    lengths = segment_sum(xp.ones_like(codes), codes, size)
     counts = -(-lengths // height)
-    tiles = jnp.arange(len(codes) // height + size)
-    owners = jnp.repeat(jnp.arange(size), counts, total_repeat_length=len(tiles))
-    first_tiles, first_rows = ((jnp.cumsum(x) - x)[owners, None] for x in (counts, lengths))
-    places = (tiles[:, None] - first_tiles) * height + jnp.arange(height)
-    members = jnp.argsort(codes).at[first_rows + places].get(mode="clip")
+    tiles = xp.arange(len(codes) // height + size)
+    owners = xp.minimum(xp.searchsorted(xp.cumsum(counts), tiles, side="right"), size - 1)
+    first_tiles, first_rows = ((xp.cumsum(x) - x)[owners, None] for x in (counts, lengths))
+    places = (tiles[:, None] - first_tiles) * height + xp.arange(height)
+    members = xp.take(xp.argsort(codes), first_rows + places, mode="clip")
     return owners, members, places < lengths[owners, None]
 
 
-@Kernel
-def _from_totals(
-    covariance: Clustered,
-    totals: list[list[Array]],
-    strays: Array,
-    copies: Array,
-    summary: Summary,
-    error: Array,
-) -> tuple[Robust, Array]:
-    def one_way(sums: Array, grams: Array = None) -> ClusterSums:
-        present = (sums[:, -1] > 0).astype(sums.dtype)
-        if copies is None:
-            return ClusterSums(sums[:, :-1], grams, present)
-        grams = None if grams is None else divide(grams, copies[:, None, None])
-        return ClusterSums(divide(sums[:, :-1], copies[:, None]), grams, copies * present)
-
-    robust = covariance.from_sums([one_way(*way) for way in totals], summary, error)
-    return robust, flag(strays > 0, Status.BAD_WEIGHTS)
-
-
-def _adjusted_sums(
-    fresh: Array, sums: ClusterSums, contrasts: Array, error: Array
-) -> tuple[Array, ...]:
+def _adjusted(fresh: Array, sums: ClusterSums, contrasts: Array, error: Array) -> tuple[Array, ...]:
     """Sums over clusters for CR2, which has `contrasts` for its degrees of freedom, or CR3."""
-    copies = sums.copies if fresh is None else jnp.where(fresh, sums.copies, 0)
-    grams = jnp.where((copies > 0)[:, None, None], sums.grams, 0)
-    adjustment = functools.partial(cluster_adjustment, half=contrasts is not None, error=error)
-    adjustments, blind = jax.vmap(adjustment)(grams)
-    adjusted = jnp.einsum("gij,gj->gi", adjustments, sums.scores)
-    meat, blind = (adjusted.T * copies) @ adjusted, jnp.sum(blind, axis=0)
+    copies = sums.copies if fresh is None else where(fresh, sums.copies, 0)
+    xp, grams = namespace(sums), where((copies > 0)[:, None, None], sums.grams, 0)
+    adjustments, undetermined = cluster_adjustments(grams, error, half=contrasts is not None)
+    adjusted = xp.einsum("gij,gj->gi", adjustments, sums.scores)
+    meat, undetermined = (adjusted.T * copies) @ adjusted, undetermined.sum(axis=0)
     if contrasts is None:
-        return meat, blind, None
-    # Bell and McCaffrey: the variance estimate is a quadratic form in the errors, whose matrix
-    # has the diagonal `own` and, off it, the products of `leaks`.
+        return meat, undetermined, None
+    # Bell and McCaffrey: the variance estimate is a quadratic form in the errors. Its matrix has
+    # the diagonal `own` and, off it, the products of two clusters' `loadings`.
     spread = grams @ contrasts.T
-    own = jnp.einsum("ci,gic->gc", contrasts, spread)
-    leaks = adjustments @ spread
-    leaked = jnp.sum(leaks * leaks, axis=1)
-    spillover = jnp.einsum("gic,gjc->cij", leaks * copies[:, None, None], leaks)
-    return meat, blind, (copies @ own, copies @ (own * own - leaked * leaked), spillover)
+    own = xp.einsum("ci,gic->gc", contrasts, spread)
+    loadings = (adjustments @ spread).transpose(2, 0, 1)
+    diagonal = own * own - (loadings * loadings).sum(axis=2).T ** 2
+    off_diagonal = (loadings * copies[:, None]).mT @ loadings
+    return meat, undetermined, (copies @ own, copies @ diagonal, off_diagonal)
 
 
-def cluster_adjustment(gram: Array, *, half: bool, error: Array = None) -> tuple[Array, Array]:
-    """(I - Q'Q) to the power -1 or -1/2 where it is regular, and a matrix spanning the rest."""
-    rest = jnp.eye(len(gram), dtype=gram.dtype) - gram
-    swept = eliminate(rest, jnp.full(len(gram), leverage_margin(gram, error), gram.dtype))
-    null = split_length(jnp.where(swept.usable, 0, swept.residualiser).T)[0]
-    blind = null.T @ null
+def cluster_adjustments(grams: Array, error: Array, *, half: bool) -> tuple[Array, Array]:
+    """Each (I - Q'Q) to the power -1 or -1/2 where it is regular, and what spans the rest."""
+    xp, p = namespace(grams), grams.shape[-1]
+    rest = xp.eye(p, dtype=grams.dtype) - grams
+    swept = eliminate(rest, xp.full(p, leverage_margin(error), grams.dtype))
+    null = split_length(where(swept.usable[:, None, :], 0, swept.residualiser).mT)[0]
+    undetermined = null.mT @ null
     if not half:
-        return swept.whitener @ swept.whitener.T, blind
-    return _inverse_root(rest + divide(blind, jnp.trace(blind))), blind
+        return swept.whitener @ swept.whitener.mT, undetermined
+    traces = xp.trace(undetermined, axis1=1, axis2=2)[:, None, None]
+    return _inverse_roots(rest + divide(undetermined, traces)), undetermined
 
 
-def _inverse_root(matrix: Array) -> Array:
+def _inverse_roots(matrices: Array) -> Array:
     """The coupled Newton-Schulz iteration, for eigenvalues in (0, 2]."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    xp = namespace(matrices)
+    identity = xp.broadcast_to(np.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
     def improve(root: Array, inverse: Array) -> tuple[Array, Array, Array]:
         error = identity - inverse @ root
         factor = identity + error / 2
-        return root @ factor, factor @ inverse, jnp.max(abs(error)) > epsilon(matrix) ** 0.6
+        return root @ factor, factor @ inverse, (abs(error) > epsilon(matrices) ** 0.6).any()
 
-    def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
+    def step(state: tuple[Array, Array, Array], _: Array) -> tuple[tuple[Array, ...], None]:
         return when(state[2], lambda: improve(*state[:2]), state), None
 
-    return lax.scan(step, improve(matrix, identity), length=_MOST_ROOT_STEPS)[0][1]
+    return scan(step, improve(matrices, identity), np.arange(_MOST_ROOT_STEPS))[0][1]

@@ -5,21 +5,24 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from regrax.core.arrays import (
+from regrax.backend.arrays import (
     Array,
     Constant,
     blank,
     by_precision,
     divide,
+    length_of,
     namespace,
     split_length,
+    updated,
+    where,
 )
-from regrax.core.contrasts import Geometry, standard_errors, wald_form
-from regrax.core.staging import rearrangement, when
-from regrax.core.statistics import Estimate
-from regrax.core.status import FATAL, Status, flag, has
+from regrax.backend.control import each, scan, when
+from regrax.fit.geometry import Geometry, standard_errors, wald_form
+from regrax.fit.statistics import Estimate
+from regrax.fit.status import FATAL, Status, flag, has
 
 
 class Statistic(NamedTuple):
@@ -55,32 +58,33 @@ def _orthonormal_rows(rows: Array, values: Array) -> tuple[Array, Array, Array]:
 
     Also says whether the values of the dependent rows follow from the others.
     """
-    directions, lengths = split_length(rows)
+    xp, (directions, lengths) = namespace(rows, values), split_length(rows)
     tolerance = by_precision(rows, double=1e-13, single=1e-5)
 
     def step(done: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
         index, row = entry
         for _ in range(2):
             row = row - (done[:, :-1] @ row[:-1]) @ done
-        length = split_length(row[:-1])[1]
+        length = length_of(row[:-1])
         new = length > tolerance
-        consistent = new | (abs(row[-1]) <= tolerance**0.5 * jnp.sum(abs(done[:, -1])))
-        return done.at[index].set(jnp.where(new, divide(row, length), 0)), consistent
+        consistent = new | (abs(row[-1]) <= tolerance**0.5 * abs(done[:, -1]).sum())
+        return updated(done, index, where(new, divide(row, length), 0)), consistent
 
-    joint = jnp.concatenate([directions, divide(values, lengths)[:, None]], axis=1)
-    done, consistent = lax.scan(step, jnp.zeros_like(joint), (jnp.arange(len(rows)), joint))
-    return done[:, :-1], done[:, -1], jnp.all(consistent) & jnp.all((lengths > 0) | (values == 0))
+    joint = xp.concatenate([directions, divide(values, lengths)[:, None]], axis=1)
+    done, consistent = scan(step, xp.zeros_like(joint), (xp.arange(len(rows)), joint))
+    return done[:, :-1], done[:, -1], consistent.all() & ((lengths > 0) | (values == 0)).all()
 
 
 def _f_statistic(fit: Estimate, directions: Array, values: Array) -> tuple[Array, Array]:
     """F for orthonormal directions, of which zero ones do not count, and its numerator df."""
-    tested = jnp.any(directions != 0, axis=1)
-    df = jnp.sum(tested).astype(fit.df_resid.dtype)
+    tested = (directions != 0).any(axis=1)
+    df = tested.sum(dtype=fit.df_resid.dtype)
     scores = divide(values, fit.sigma)
     if fit.robust is None:
         form = scores @ scores
     else:
-        form = wald_form(scores, directions, jnp.diag(~tested).astype(scores.dtype), fit.robust)
+        unused = namespace(tested).diag(~tested).astype(scores.dtype)
+        form = wald_form(scores, directions, unused, fit.robust)
     return blank((df == 0) | ~(fit.sigma > 0), divide(form, df.astype(form.dtype))), df
 
 
@@ -90,22 +94,21 @@ def combination_df(fit: Estimate, weights: Array) -> Array:
         return fit.df_resid[..., None]
     if fit.robust.t_df.shape[-1] == 1:
         return fit.robust.t_df
-    each = namespace(fit, weights).where(weights != 0, fit.robust.t_df[..., None, :], float("inf"))
-    return each.min(axis=-1)
+    return where(weights != 0, fit.robust.t_df[..., None, :], np.inf).min(axis=-1)
 
 
 def _denominator_df(fit: Estimate, weights: Array, df: Array) -> Array:
     if fit.robust is None:
         return fit.df_resid
-    return jnp.where(df == 1, jnp.min(combination_df(fit, weights)), fit.robust.f_df)
+    return where(df == 1, combination_df(fit, weights).min(), fit.robust.f_df)
 
 
 def solved_coef(fit: Estimate) -> Array:
     """The coefficients, with 0 for the aliased ones: one of the solutions."""
-    return namespace(fit).where(fit.geometry.aliased, 0, fit.coef)
+    return where(fit.geometry.aliased, 0, fit.coef)
 
 
-def wald(problem: tuple[Estimate, Array, Array], *, refine: bool | None) -> Statistic:
+def wald(problem: tuple[Estimate, Array, Array]) -> Statistic:
     """The F test of restrictions @ coef = values."""
     fit, restrictions, values = problem
     restrictions, values = restrictions.astype(fit.coef.dtype), values.astype(fit.coef.dtype)
@@ -114,39 +117,36 @@ def wald(problem: tuple[Estimate, Array, Array], *, refine: bool | None) -> Stat
         fit.geometry.coordinates(shifted), restrictions @ solved_coef(fit) - values
     )
     f, df = _f_statistic(fit, directions, distances)
-    f = blank(~consistent | ~jnp.all(fit.geometry.estimable(shifted)), f)
-    status = fit.status & FATAL | flag(jnp.isnan(f), Status.UNDEFINED_F)
+    f = blank(~consistent | ~fit.geometry.estimable(shifted).all(), f)
+    status = fit.status & FATAL | flag(f != f, Status.UNDEFINED_F)
     return Statistic(f, df, _denominator_df(fit, restrictions, df), status)
 
 
-def term_tests(
-    fit: Estimate, members: Array, relatives: Array, *, refine: bool | None
-) -> TermTests:
+def term_tests(fit: Estimate, members: Array, relatives: Array) -> TermTests:
     """Test each term after the earlier ones or, with `relatives`, after all that lack it.
 
     Both are (terms, width) positions in `coef`, padded with -1.
     """
-    p = len(fit.coef)
-    live = jnp.diag(~fit.geometry.aliased).astype(fit.coef.dtype)
+    xp, p = namespace(fit, members), len(fit.coef)
+    live = xp.diag(~fit.geometry.aliased).astype(fit.coef.dtype)
 
     def picked(positions: Array) -> Array:
-        return (positions[:, None] == jnp.arange(p)).astype(live.dtype) @ live
+        return (positions[:, None] == xp.arange(p)).astype(live.dtype) @ live
 
     def test(term: tuple[Array, Array]) -> tuple[Array, ...]:
         own = directions = picked(term[0])
         if term[1] is not None:
-            both = jnp.concatenate([picked(term[1]), own]) @ fit.geometry.coefficient_coordinates()
+            both = xp.concatenate([picked(term[1]), own]) @ fit.geometry.coefficient_coordinates()
             directions = _orthonormal_rows(both, both[:, 0] * 0)[0][len(term[1]) :]
         values = directions @ fit.effects
         f, df = _f_statistic(fit, directions, values)
         return blank(has(fit.status, FATAL), values @ values), df, f, _denominator_df(fit, own, df)
 
     together = None if p > 32 else len(members)
-    ss, df, f, df_denominator = lax.map(test, (members, relatives), batch_size=together)
+    ss, df, f, df_denominator = each(test, (members, relatives), together)
     return TermTests(ss, df, f, df_denominator, fit.ss_residual, fit.df_resid, fit.status)
 
 
-@rearrangement
 def nested(restricted: Estimate, full: Estimate) -> Statistic:
     xp = namespace(restricted, full)
     df = restricted.df_resid - full.df_resid
@@ -189,12 +189,12 @@ def delta(fit: Estimate, function: Constant) -> Combination:
         seeds = jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
         return value, jax.vmap(pull_back)(seeds)[0]
 
-    each = with_gradient
+    of_batch = with_gradient
     for _ in batch:
-        each = jax.vmap(each)
+        of_batch = jax.vmap(of_batch)
 
     def at(filler: float) -> list[Array]:
-        return [xp.asarray(x) for x in each(jnp.asarray(xp.where(aliased, filler, fit.coef)))]
+        return [xp.asarray(x) for x in of_batch(jnp.asarray(where(aliased, filler, fit.coef)))]
 
     value, gradients = at(0.0)
     # At 0 alone, the square of an aliased coefficient would seem not to depend on it.
@@ -204,7 +204,6 @@ def delta(fit: Estimate, function: Constant) -> Combination:
     return Combination(estimate, se, df, status)
 
 
-@rearrangement
 def _linearised(fit: Estimate, estimate: Array, gradients: Array, elsewhere: Array) -> Combination:
     """`elsewhere` holds the gradients for other values of the aliased coefficients."""
     geometry = fit.geometry

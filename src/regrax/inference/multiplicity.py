@@ -4,11 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, blank, namespace
-from regrax.core.staging import rearrangement
+from regrax.backend.arrays import Array, blank, namespace
 
 
-@rearrangement
 def adjusted(p: Array, *, method: str) -> Array:
     """Each family lies along the last axis. A NaN is no test: it stays, and is not counted."""
     xp = namespace(p)

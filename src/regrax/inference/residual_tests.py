@@ -1,18 +1,25 @@
 """Tests on the residuals. One pass gathers the Gram matrices of all auxiliary regressions."""
 
-from typing import NamedTuple
-
-import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, blank, by_precision, divide, root, split_length, static
-from regrax.core.chunking import sum_chunks
-from regrax.core.elimination import eliminate
-from regrax.core.rows import Rows, products, row_work, with_constant
-from regrax.core.staging import Kernel
-from regrax.core.statistics import Estimate
+from regrax.backend.arrays import (
+    Array,
+    blank,
+    by_precision,
+    divide,
+    namespace,
+    root,
+    split_length,
+    static,
+    where,
+    with_constant,
+)
+from regrax.fit.rows import Rows
+from regrax.fit.statistics import Estimate
 from regrax.inference.hypotheses import Statistic
 from regrax.inference.scores import Fitted
+from regrax.linalg.elimination import eliminate
+from regrax.linalg.products import gram_of
 
 TESTS = ("durbin_watson", "breusch_godfrey", "breusch_pagan", "white", "jarque_bera", "reset")
 SERIAL_TESTS = TESTS[:2]
@@ -24,28 +31,22 @@ class Battery:
     lags: int
     power: int
 
-
-class Findings(NamedTuple):
-    results: dict[str, Statistic | Array]
-    status: Array
-
-
-def residual_tests(rows: Rows, fitted: Fitted, fit: Estimate, battery: Battery) -> Findings:
-    halo = battery.lags if set(SERIAL_TESTS) & set(battery.tests) else 0
-    sums = sum_chunks(_sums, row_work(rows), rows, fitted, fit, battery, halo=halo)
-    return _conclude(sums, fit, battery)
+    @property
+    def reach(self) -> int:
+        """How many earlier rows a row's terms depend on."""
+        return self.lags if set(SERIAL_TESTS) & set(self.tests) else 0
 
 
-def _sums(
+def residual_sums(
     fresh: Array, rows: Rows, fitted: Fitted, fit: Estimate, battery: Battery
 ) -> dict[str, Array]:
     """Every column is scaled to a mean square near 1, so that one floor suits all pivots."""
-    scores = fitted.scores(rows)
+    xp, scores = namespace(rows, fit), fitted.scores(rows)
     n = fit.nobs.astype(fit.coef.dtype)
     present = scores.counts > 0
-    counts = scores.counts if fresh is None else jnp.where(fresh, scores.counts, 0)
-    root_weights = root(jnp.where(present, scores.weights, 0))
-    spread = fit.sigma * fitted.y_scale * root(divide(fit.df_resid.astype(n.dtype), n))
+    counts = scores.counts if fresh is None else where(fresh, scores.counts, 0)
+    root_weights = root(where(present, scores.weights, 0))
+    spread = fit.sigma * fitted.scaling.y_scale * root(divide(fit.df_resid.astype(n.dtype), n))
     e = divide(root_weights * scores.residuals, spread)
     q = scores.basis.values * root(n)
     first = int(fitted.model.intercept)
@@ -54,18 +55,17 @@ def _sums(
     unweighted = with_constant(q[first:] * unit, 1.0)
 
     def gram(*blocks: Array) -> Array:
-        columns = jnp.concatenate(blocks)
-        return products(columns * counts, columns)
+        return gram_of(xp.concatenate(blocks), counts)
 
     def lagged(values: Array, lag: int) -> Array:
-        return jnp.pad(values, (lag, 0))[: len(values)]
+        return xp.pad(values, (lag, 0))[: len(values)]
 
     sums = {}
     if "durbin_watson" in battery.tests:
         pairs = counts * lagged(present, 1)
-        sums["durbin_watson"] = jnp.stack([pairs @ (e - lagged(e, 1)) ** 2, pairs.sum()])
+        sums["durbin_watson"] = xp.stack([pairs @ (e - lagged(e, 1)) ** 2, pairs.sum()])
     if "breusch_godfrey" in battery.tests:
-        history = jnp.stack([lagged(e, lag + 1) for lag in range(battery.lags)])
+        history = xp.stack([lagged(e, lag + 1) for lag in range(battery.lags)])
         sums["breusch_godfrey"] = gram(q * root_weights, history, e[None])
     if "breusch_pagan" in battery.tests:
         sums["breusch_pagan"] = gram(unweighted, (e * e)[None])
@@ -73,30 +73,30 @@ def _sums(
         left, right = np.triu_indices(len(unweighted))
         sums["white"] = gram(unweighted[left] * unweighted[right], (e * e)[None])
     if "jarque_bera" in battery.tests:
-        sums["jarque_bera"] = jnp.stack([e, e**2, e**3, e**4]) @ counts
+        sums["jarque_bera"] = xp.stack([e, e**2, e**3, e**4]) @ counts
     if "reset" in battery.tests:
         trend = split_length(fit.effects[first:])[0] @ unweighted[1:]
-        powers = jnp.stack([trend**power for power in range(2, battery.power + 1)])
+        powers = xp.stack([trend**power for power in range(2, battery.power + 1)])
         sums["reset"] = gram(q * root_weights, divide(powers * root_weights, unit), e[None])
     return sums
 
 
 def _added(gram: Array, skipped: int, n: Array) -> tuple[Array, Array, Array]:
     """What the columns after `skipped` explain of the last: their SS, their rank, and the rest."""
-    floors = by_precision(gram, double=1e-10, single=1e-4) * jnp.maximum(jnp.diagonal(gram), n)
+    xp = namespace(gram)
+    floors = by_precision(gram, double=1e-10, single=1e-4) * xp.maximum(xp.diagonal(gram), n)
     swept = eliminate(gram, floors)
     effects = swept.triangle[skipped:-1, -1]
-    return effects @ effects, jnp.sum(swept.usable[skipped:-1]), swept.pivots[-1]
+    return effects @ effects, xp.sum(swept.usable[skipped:-1]), swept.pivots[-1]
 
 
-@Kernel
-def _conclude(sums: dict[str, Array], fit: Estimate, battery: Battery) -> Findings:
-    n, p = fit.nobs.astype(fit.coef.dtype), len(fit.coef)
+def residual_tests(sums: dict[str, Array], fit: Estimate, battery: Battery) -> dict[str, Array]:
+    xp, n, p = namespace(fit), fit.nobs.astype(fit.coef.dtype), len(fit.coef)
     undefined = ~(fit.sigma > 0)
     results: dict[str, Array] = {}
 
     def record(name: str, value: Array, df: Array, denominator: Array = None) -> None:
-        df = jnp.asarray(df, fit.nobs.dtype)
+        df = xp.asarray(df, fit.nobs.dtype)[()]
         results[name] = Statistic(blank(undefined | (df == 0), value), df, denominator, fit.status)
 
     if "durbin_watson" in sums:
@@ -107,7 +107,7 @@ def _conclude(sums: dict[str, Array], fit: Estimate, battery: Battery) -> Findin
     if "breusch_godfrey" in sums:
         explained, df, rest = _added(sums["breusch_godfrey"], p, n)
         record("breusch_godfrey", blank(df >= fit.df_resid, explained), df)
-    for name in {"breusch_pagan", "white"} & set(sums):
+    for name in sorted({"breusch_pagan", "white"} & set(sums)):
         explained, df, rest = _added(sums[name], 1, n)
         no_test = (df >= fit.nobs - 1) | (explained + rest <= 1e-10 * n)
         record(name, blank(no_test, n * divide(explained, explained + rest)), df)
@@ -125,4 +125,4 @@ def _conclude(sums: dict[str, Array], fit: Estimate, battery: Battery) -> Findin
         left = fit.df_resid - df.astype(fit.nobs.dtype)
         f = divide(explained * left.astype(n.dtype), rest * df.astype(n.dtype))
         record("reset", blank((left <= 0) | (rest <= 0), f), df, left)
-    return Findings(results, fit.status)
+    return dict(sorted(results.items()))

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced
+from regrax.backend.arrays import Array
 from regrax.report.common import status_notes
+from regrax.runtime.placement import is_traced
 
 
 class RegraxWarning(UserWarning):

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, is_traced
+from regrax.backend.arrays import Array, namespace, updated
+from regrax.runtime.placement import is_traced
 
 
 class Coding(NamedTuple):
@@ -17,7 +18,18 @@ class Coding(NamedTuple):
     labels: Array = None
 
 
-def as_labels(labels: Any) -> Array:
+def is_nested(labels: Any) -> bool:
+    """Whether this is a list or tuple of whole labellings."""
+    return isinstance(labels, list | tuple) and len(labels) > 0 and np.ndim(labels[0]) > 0
+
+
+def as_labels(name: str, labels: Any) -> Array:
+    if is_nested(labels):
+        raise ValueError(
+            f"{name} is a {type(labels).__name__} of {len(labels):,} labellings. For two-way "
+            "clusters, give rx.Cluster a tuple of two. For one labelling for each model of a "
+            "batch, stack them into an array."
+        )
     if isinstance(labels, jax.core.Tracer):
         return labels
     if isinstance(labels, np.ma.MaskedArray):
@@ -109,6 +121,16 @@ def _ranks(*labels: Array) -> Array:
     changes = jnp.stack([x[..., 1:] != x[..., :-1] for x in ordered]).any(axis=0)
     ranks = jnp.cumulative_sum(changes, axis=-1, dtype=np.int32, include_initial=True)
     return jnp.put_along_axis(jnp.zeros_like(ranks), origins, ranks, axis, inplace=False)
+
+
+def determines(codes: Array, size: int, others: Array, used: Array) -> Array:
+    """For each model, whether used rows with one code below `size` have one other code too."""
+    xp = namespace(codes, others, used)
+    codes, others, used = xp.broadcast_arrays(codes, others, used)
+    models = xp.arange(codes.size // codes.shape[-1]).reshape(*codes.shape[:-1], 1)
+    cells = models * (size + 1) + xp.where(used, codes, size)
+    seen = updated(xp.zeros(models.size * (size + 1), others.dtype), cells, others)
+    return ((seen[cells] == others) | ~used).all(axis=-1)
 
 
 def intersection(first: Coding, second: Coding) -> Coding:

@@ -1,26 +1,72 @@
 """The `cov` option: what users write, and what it resolves to."""
 
+import abc
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced
-from regrax.core.rows import Rows
+from regrax.backend.arrays import Array
+from regrax.fit.rows import Rows
 from regrax.inference.autocorrelated import Autocorrelated
 from regrax.inference.clustered import Clustered
+from regrax.inference.covariance import Covariance, Dependence
 from regrax.inference.heteroskedastic import Heteroskedastic
-from regrax.inference.scores import Covariance
 from regrax.inputs import checks
-from regrax.inputs.codes import Coding, coded, intersection
+from regrax.inputs.codes import Coding, coded, intersection, is_nested
+from regrax.runtime.placement import is_traced
 
-_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3")
+# The covariances that users ask for by name.
+NAMED: dict[str, Covariance | None] = {
+    "classical": None,
+    "HC0": Heteroskedastic("HC0"),
+    "HC1": Heteroskedastic("HC1"),
+    "HC2": Heteroskedastic("HC2"),
+    "HC3": Heteroskedastic("HC3"),
+}
 _MOST_ADJUSTMENT_ENTRIES = 1 << 26
 
 
+class Resolved(NamedTuple):
+    covariance: Covariance | None
+    codes: tuple[Array, ...] | None
+    description: str
+
+
+class CovarianceOption(abc.ABC):
+    """What users pass as `cov`, if it is more than a name."""
+
+    dependence: ClassVar[Dependence] = Dependence.NONE
+
+    def columns(self) -> dict[str, Any]:
+        """The per-row labels that it brings, under the names that messages use."""
+        return {}
+
+    @abc.abstractmethod
+    def resolve(self, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
+        """`columns` holds those labels as arrays, and p counts the coefficients."""
+
+
+@dataclass(frozen=True)
+class _Named(CovarianceOption):
+    name: str
+
+    def resolve(self, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
+        return Resolved(NAMED[self.name], None, self.name)
+
+
+def option_of(cov: Any) -> CovarianceOption:
+    if isinstance(cov, CovarianceOption):
+        return cov
+    try:
+        return _Named(checks.choice("cov", cov, tuple(NAMED)))
+    except ValueError as error:
+        raise ValueError(f"{error} It can also be rx.Cluster(ids) or rx.NeweyWest(lags).") from None
+
+
 @dataclass(frozen=True, eq=False)
-class Cluster:
+class Cluster(CovarianceOption):
     """Errors may be correlated within clusters: V = B (Σ s_g s_g') B, with cluster scores s_g.
 
     Args:
@@ -40,6 +86,7 @@ class Cluster:
     ids: Any
     kind: str = "CR1"
     n_clusters: int | tuple[int, int] | None = None
+    dependence = Dependence.CLUSTERS
 
     def __post_init__(self) -> None:
         kind = checks.choice("kind", self.kind, ("CR0", "CR1", "CR2", "CR3"))
@@ -52,13 +99,19 @@ class Cluster:
     @property
     def ways(self) -> tuple[Any, ...]:
         ids = self.ids
-        if isinstance(ids, tuple) and ids and (len(ids) <= 2 or hasattr(ids[0], "shape")):
+        if isinstance(ids, tuple) and ids and (len(ids) <= 2 or is_nested(ids)):
             return ids
         return (ids,)
 
+    def columns(self) -> dict[str, Any]:
+        return dict(zip(("clusters", "second clusters"), self.ways, strict=False))
+
+    def resolve(self, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
+        return _clustered(self, columns, rows, p)
+
 
 @dataclass(frozen=True)
-class NeweyWest:
+class NeweyWest(CovarianceOption):
     """Errors may be autocorrelated: V = B (Σ_l (1 - |l|/(lags + 1)) Σ_t s_t s_{t-l}') B.
 
     Args:
@@ -70,44 +123,23 @@ class NeweyWest:
     """
 
     lags: int | None = None
+    dependence = Dependence.TIME
 
     def __post_init__(self) -> None:
         if self.lags is not None:
             object.__setattr__(self, "lags", checks.whole("lags", self.lags, 0))
 
-
-class Resolved(NamedTuple):
-    covariance: Covariance | None
-    codes: tuple[Array, ...] | None
-    description: str
-
-
-def cluster_columns(cov: Any) -> dict[str, Any]:
-    """The per-row labels that `cov` brings, under the names that messages use."""
-    if not isinstance(cov, Cluster):
-        return {}
-    return dict(zip(("clusters", "second clusters"), cov.ways, strict=False))
-
-
-def resolve(cov: Any, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
-    if isinstance(cov, str) and cov == "classical":
-        return Resolved(None, None, cov)
-    if isinstance(cov, NeweyWest):
+    def resolve(self, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
         if rows.frequencies is not None:
             raise ValueError("NeweyWest needs rows in time order, which frequencies do not have.")
-        lags = "automatic" if cov.lags is None else cov.lags
-        return Resolved(Autocorrelated(cov.lags), None, f"Newey-West, {lags} lags")
-    if isinstance(cov, Cluster):
-        return _clustered(cov, columns, rows, p)
-    try:
-        name = checks.choice("cov", cov, _NAMES)
-    except ValueError as error:
-        raise ValueError(f"{error} It can also be rx.Cluster(ids) or rx.NeweyWest(lags).") from None
-    return Resolved(None if name == "classical" else Heteroskedastic(name), None, name)
+        lags = "automatic" if self.lags is None else self.lags
+        return Resolved(
+            Autocorrelated(self.lags, rows.X.shape[-2]), None, f"Newey-West, {lags} lags"
+        )
 
 
 def _clustered(cov: Cluster, columns: dict[str, Any], rows: Rows, p: int) -> Resolved:
-    names = list(cluster_columns(cov))
+    names = list(cov.columns())
     bounds = cov.n_clusters if isinstance(cov.n_clusters, tuple) else (cov.n_clusters,) * len(names)
     if len(bounds) != len(names):
         raise ValueError(

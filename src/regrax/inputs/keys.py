@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core import random
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
+from regrax.resampling import random
 
 
 def key_words(key: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import static
+from regrax.backend.arrays import static
 from regrax.inputs import checks
 
 INTERCEPT = "Intercept"

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, namespace
-from regrax.core.rows import Data, Rows
-from regrax.core.staging import rearrangement
+from regrax.backend.arrays import Array, namespace
+from regrax.fit.rows import Data, Origins, Rows
 from regrax.inputs.precision import FLOAT32, FLOAT64, Precision
+from regrax.runtime.programs import portable
 
 _LIMITS = np.finfo(np.float32)
 # A size within 2^±48 can be squared and summed over 2^31 observations.
@@ -81,7 +81,7 @@ def narrowed_data(rows: Rows, real: Any, centre: bool) -> Data:
         X, x_origin = narrowed("X", X, -2, real, centre)
         y, y_origin = narrowed("y", y, -1, real, centre)
     rows = Rows(X, y, _as_real(weights, real), _as_real(frequencies, real), keep)
-    return Data(rows, x_origin, y_origin)
+    return Data(rows, Origins(x_origin, y_origin))
 
 
 def narrowed(name: str, values: Array, axis: int, real: Any, centre: bool) -> tuple[Array, Array]:
@@ -137,7 +137,7 @@ def _check_range(subject: str, sizes: Array) -> None:
         )
 
 
-@rearrangement
+@portable
 def _centred_integers(values: Array, *, axis: int) -> tuple[Array, Array]:
     high = values.astype(np.float32)
     low = (values - high.astype(values.dtype)).astype(np.int32).astype(np.float32)

@@ -7,9 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, holds_host, holds_jax, is_traced
-from regrax.core.host import default_platform
-from regrax.core.packing import to_device
+from regrax.backend.arrays import Array, Tree
+from regrax.runtime.placement import (
+    default_platform,
+    holds_host,
+    holds_jax,
+    host_copy,
+    host_view,
+    is_traced,
+)
+from regrax.runtime.programs import to_device
 
 T = TypeVar("T")
 
@@ -37,17 +44,17 @@ class Precision(NamedTuple):
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `function` in this precision, leaving JAX's settings as they were."""
         if self.mode == "traced":
-            return function(*args, **kwargs)
+            return function(*host_copy(args), **kwargs)
         if self.on_narrow_device and self.real == FLOAT64:
             with jax.default_device("cpu"):
                 return _HOST.run(function, *args, **kwargs)
         wide = self.real == FLOAT64 or (self.mode == "device" and jax.enable_x64.value)
         # Concrete data are computed at once, even when the caller is inside a `jit`.
         with jax.core.eval_context(), jax.enable_x64(wide):
-            result = function(*args, **kwargs)
-            if self.mode == "device" and holds_host(result):
-                return to_device(result)
-            return result
+            if self.mode == "host":
+                return function(*args, **kwargs)
+            result = function(*host_view(args), **kwargs)
+            return to_device(result) if holds_host(result) else result
 
 
 _HOST = Precision(FLOAT64, "host")
@@ -62,6 +69,13 @@ def _leading_real(arrays: Tree) -> np.dtype[Any]:
     """That of the first floats, which for a method are its result's own."""
     dtypes = (np.result_type(leaf) for leaf in jax.tree.leaves(arrays))
     return FLOAT32 if next((x for x in dtypes if x.kind == "f"), None) == FLOAT32 else FLOAT64
+
+
+def resolution_of(values: Any, real: Any) -> float:
+    """The epsilon of the floats that `values` are stored in, or 0 unless that is coarser."""
+    dtype = getattr(values, "dtype", None)
+    narrow = isinstance(dtype, np.dtype) and dtype.itemsize < real.itemsize
+    return float(jnp.finfo(dtype).eps) if narrow and jnp.issubdtype(dtype, jnp.floating) else 0.0
 
 
 def computed(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

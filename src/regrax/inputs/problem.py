@@ -6,25 +6,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, is_traced, leaves, namespace
-from regrax.core.batching import Batched, over_models
-from regrax.core.chunking import Schedule
-from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows
-from regrax.core.staging import rearrangement
-from regrax.core.status import FATAL, Status
+from regrax.backend.arrays import Array, Constant, Tree, leaves, namespace
+from regrax.fit.rows import Data, Model, Rows
+from regrax.fit.status import FATAL, Status
+from regrax.inference.covariance import Method
 from regrax.inputs import checks, covariances
 from regrax.inputs.codes import as_labels, has_label
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
 from regrax.inputs.narrowing import narrowed_data, on_narrow_device
-from regrax.inputs.precision import Precision, as_numbers
+from regrax.inputs.precision import Precision, as_numbers, resolution_of
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
-from regrax.many.method import Method
+from regrax.many.models import map_fits
+from regrax.runtime.batching import Batched
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
+from regrax.runtime.work import Schedule
 
 
 class Problem(NamedTuple):
     data: Data
     method: Method
+    schedule: Schedule
     labels: Labels
     precision: Precision
     # The other per-row labels that the call brought, checked for length, by argument name.
@@ -50,14 +52,10 @@ class Problem(NamedTuple):
                 f"{shape}. Call it for each, or use jax.vmap."
             )
 
-    def each_model(self, function: Callable[..., Any], *shared: Any, cost: int = 1) -> Any:
-        """`function(data, method, *shared, refine=)` over the batch, with trouble reported.
-
-        `cost` is its working memory as a multiple of the data.
-        """
-        batch = Batched(self.data, self.data.ranks())
-        options = {"model_bytes": cost * batch.model_bytes(), "schedule": self.method.schedule}
-        result = self.precision.run(over_models, function, batch, self.method, *shared, **options)
+    def each_model(self, finish: Callable[..., Any], *shared: Any, cost: int = 1) -> Any:
+        """`map_fits` over the batch, with trouble reported."""
+        arguments = Constant(finish), self.data, self.method, self.schedule, *shared
+        result = self.precision.run(map_fits, *arguments, cost=cost)
         self.report(result.status)
         return result
 
@@ -100,7 +98,7 @@ def _refuse_first(name: str, values: Array, bad: Array, rule: str = "", column: 
     raise ValueError(f"{name} has {value:g} in {place}, but {rule or 'data must be finite.'}")
 
 
-@rearrangement
+@portable
 def _count_dropped(keep: Array, *, shape: tuple[int, ...]) -> Array:
     return namespace(keep).broadcast_to((~keep).sum(axis=-1), shape)
 
@@ -129,7 +127,8 @@ def prepare(
     is missing is left to the caller.
     """
     given = {"weights": weights, "frequencies": frequencies}
-    given |= covariances.cluster_columns(cov) | (extras or {})
+    cov = covariances.option_of(cov)
+    given |= cov.columns() | (extras or {})
     columns = {name: values for name, values in given.items() if values is not None}
     source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes)
     X, y, columns = _shaped(source, outcomes)
@@ -148,7 +147,7 @@ def prepare(
             keep=_complete_rows(rows if mask_y else rows._replace(y=None), columns)
         )
     data, k = narrowed_data(rows, precision.real, source.intercept), X.shape[-1]
-    resolved = covariances.resolve(cov, columns, data.rows, k + source.intercept)
+    resolved = cov.resolve(columns, data.rows, k + source.intercept)
     if resolved.codes is not None:
         data = data._replace(rows=data.rows._replace(labels=resolved.codes))
     labels = Labels(
@@ -162,8 +161,10 @@ def prepare(
         source.encoding,
         source.outcomes,
     )
-    method = Method(Model(source.intercept, precision.real), resolved.covariance, schedule)
-    return Problem(data, method, labels, precision, columns, drops, source.levels)
+    stored = resolution_of(source.X, precision.real)
+    model = Model(source.intercept, precision.real, (stored,) * k if stored else ())
+    method = Method(model, resolved.covariance)
+    return Problem(data, method, schedule, labels, precision, columns, drops, source.levels)
 
 
 def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:
@@ -182,7 +183,7 @@ def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Arr
             "To test many columns one at a time, use ols_scan."
         )
     columns = {
-        name: as_numbers(name, v) if name in NUMERIC_COLUMNS else as_labels(v)
+        name: as_numbers(name, v) if name in NUMERIC_COLUMNS else as_labels(name, v)
         for name, v in source.columns.items()
     }
     if outcomes:
@@ -261,7 +262,7 @@ def may_hold_nan(values: Array) -> bool:
         return is_traced(values) or bool(_has_nan(values))
 
 
-@rearrangement
+@portable
 def _has_nan(values: Array) -> Array:
     if namespace(values) is np:
         # Data with gaps mostly show one at once.
@@ -269,12 +270,12 @@ def _has_nan(values: Array) -> Array:
     return namespace(values).isnan(values).any()
 
 
-@rearrangement
+@portable
 def _known(values: Array, *, by_row: bool) -> Array:
     return (values == values).all(axis=-1) if by_row else values == values
 
 
-@rearrangement
+@portable
 def _both(first: Array, second: Array) -> Array:
     return first & second
 

@@ -1,30 +1,105 @@
 """The `scheme` and `interval` options: what users write, and what it resolves to."""
 
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced
-from regrax.core.rows import Rows
-from regrax.inference.clustered import Clustered
+from regrax.backend.arrays import Array, where
+from regrax.fit.rows import Rows
+from regrax.inference.covariance import Dependence
 from regrax.inputs import checks
-from regrax.inputs.codes import coded
-from regrax.inputs.covariances import Cluster, NeweyWest, cluster_coding
+from regrax.inputs.codes import coded, determines
+from regrax.inputs.covariances import Cluster, NeweyWest, cluster_coding, option_of
 from regrax.inputs.problem import Problem
 from regrax.resampling import blocks, fixed_design, intervals, multipliers, pairs
 from regrax.resampling.scheme import Groups, Scheme
 from regrax.resampling.slots import Layout
+from regrax.runtime.placement import is_traced
 
 # Clusters and blocks keep a table of sums, with (k + 2)² entries for each cluster or row.
 MOST_TABLE_ENTRIES = 1 << 28
 # Up to here the copies that frequencies stand for are listed; beyond it they are searched for.
 _MOST_LISTED_COPIES = 1 << 24
 FEWEST_CLUSTERS_FOR_RADEMACHER = 13
+_OWN_CLUSTERS = "the scheme's clusters"
+
+
+class Resolved(NamedTuple):
+    scheme: Scheme
+    groups: Groups
+    description: str
+
+
+class SchemeOption(abc.ABC):
+    """What users pass as `scheme`, or what its name stands for."""
+
+    # Whether rows or clusters are drawn independently, as BCa's jackknife assumes.
+    has_jackknife: ClassVar[bool] = False
+
+    @property
+    def dependence(self) -> Dependence:
+        """What it respects, which must cover what `cov` declares."""
+        return Dependence.NONE
+
+    @property
+    def is_posterior(self) -> bool:
+        return False
+
+    def columns(self) -> dict[str, Any]:
+        """The per-row labels that it brings, under the names that messages use."""
+        return {}
+
+    def studentizing_cov(self) -> Any:
+        """The covariance that allows for what the scheme allows for."""
+        return "classical"
+
+    @abc.abstractmethod
+    def resolve(self, problem: Problem) -> Resolved: ...
+
+
+@dataclass(frozen=True)
+class ByRow(SchemeOption):
+    """A scheme that has no options, and is made from the layout of the rows alone."""
+
+    description: str
+    scheme: Callable[[Layout], Scheme]
+    posterior: bool = False
+
+    @property
+    def is_posterior(self) -> bool:
+        return self.posterior
+
+    def resolve(self, problem: Problem) -> Resolved:
+        return Resolved(self.scheme(_row_layout(problem.data.rows)), Groups(), self.description)
+
+
+class _ByRowOrCluster(SchemeOption):
+    clusters: Any
+    n_clusters: int | None
+
+    @property
+    def dependence(self) -> Dependence:
+        return Dependence.NONE if self.clusters is None else Dependence.CLUSTERS
+
+    def columns(self) -> dict[str, Any]:
+        return {_OWN_CLUSTERS: self.clusters}
+
+    def studentizing_cov(self) -> Any:
+        return "HC3" if self.clusters is None else Cluster(self.clusters, "CR1", self.n_clusters)
+
+    def _units(self, problem: Problem) -> tuple["Clusters | None", str]:
+        if self.clusters is None:
+            return None, "row"
+        found = resolve_clusters(problem, self.n_clusters)
+        _check_table(found.size, problem.labels.n_columns, "clusters")
+        return found, f"cluster ({found.number:,})"
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Pairs(_ByRowOrCluster):
     """Draw whole rows, or whole clusters, with replacement.
 
     Args:
@@ -42,10 +117,31 @@ class Pairs:
     clusters: Any = None
     strata: Any = None
     n_clusters: int | None = None
+    has_jackknife = True
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | {"strata": self.strata}
+
+    def resolve(self, problem: Problem) -> Resolved:
+        rows, (clusters, units) = problem.data.rows, self._units(problem)
+        if clusters is None:
+            codes, layout = None, _row_layout(rows, self.strata is None)
+        else:
+            codes, layout = clusters.codes, Layout(clusters.size, clusters.size, False)
+        if self.strata is None:
+            return Resolved(pairs.Pairs(layout), Groups(codes), f"pairs by {units}")
+        strata = coded("strata", problem.extras["strata"], rows.X.shape[-2], rows.keep)
+        if codes is not None:
+            nested = determines(codes, layout.size, strata.codes, _used(rows))
+            codes = _only_if(
+                nested, codes, "A cluster spans several strata, but each must lie within one."
+            )
+        scheme = pairs.Pairs(layout, strata.count)
+        return Resolved(scheme, Groups(codes, strata.codes), f"stratified pairs by {units}")
 
 
 @dataclass(frozen=True, eq=False)
-class Wild:
+class Wild(_ByRowOrCluster):
     """Keep X, and multiply each residual, or all those of a cluster, by a random number.
 
     By row the residuals are first divided by √(1 - leverage).
@@ -66,9 +162,21 @@ class Wild:
     draws: str | None = None
     n_clusters: int | None = None
 
+    def resolve(self, problem: Problem) -> Resolved:
+        clusters, units = self._units(problem)
+        draws = chosen_draws(self.draws, None if clusters is None else clusters.number)
+        description = f"wild by {units}, {draws.capitalize()} draws"
+        if clusters is None:
+            return Resolved(
+                fixed_design.Wild(_row_layout(problem.data.rows), draws), Groups(), description
+            )
+        return Resolved(
+            fixed_design.WildCluster(clusters.size, draws), Groups(clusters.codes), description
+        )
+
 
 @dataclass(frozen=True)
-class Blocks:
+class Blocks(SchemeOption):
     """Draw runs of consecutive rows.
 
     Args:
@@ -92,53 +200,77 @@ class Blocks:
         if self.length is not None:
             object.__setattr__(self, "length", checks.whole("length", self.length))
 
+    @property
+    def dependence(self) -> Dependence:
+        return Dependence.TIME
 
-Choice = Pairs | Wild | Blocks | str
+    def studentizing_cov(self) -> Any:
+        return NeweyWest(None if self.length is None else self.length - 1)
+
+    def resolve(self, problem: Problem) -> Resolved:
+        n, k = problem.data.rows.X.shape[-2:]
+        if problem.data.rows.frequencies is not None:
+            raise ValueError("Blocks need rows in time order, which frequencies do not have.")
+        if self.length is not None and self.length >= n:
+            raise ValueError(f"The block length, {self.length}, must be below the {n} rows.")
+        _check_table(n, k, "rows")
+        length = "automatic length" if self.length is None else f"length {self.length}"
+        scheme = blocks.Blocks(n, self.length, self.kind)
+        return Resolved(scheme, Groups(), f"{self.kind} blocks of {length}")
 
 
-def chosen_scheme(scheme: Any, cov: Any) -> Choice:
+# The schemes that users ask for by name.
+NAMED: dict[str, SchemeOption] = {
+    "pairs": Pairs(),
+    "residual": ByRow("residual", fixed_design.Residual),
+    "wild": Wild(),
+    "bayesian": ByRow("bayesian", pairs.Bayesian, posterior=True),
+}
+_REMEDIES = {
+    Dependence.CLUSTERS: "rx.Pairs(clusters) or rx.Wild(clusters)",
+    Dependence.TIME: "rx.Blocks()",
+}
+
+
+def chosen_scheme(scheme: Any, cov: Any) -> SchemeOption:
     """The scheme, which follows `cov` by default and must respect the dependence it declares."""
-    if isinstance(cov, Cluster) and len(cov.ways) > 1:
+    cov = option_of("classical" if cov is None else cov)
+    labellings = list(cov.columns().values())
+    if len(labellings) > 1:
         raise ValueError("No resampling scheme respects two-way clusters. Cluster one way.")
     if scheme is None:
-        if isinstance(cov, Cluster):
-            bound = cov.n_clusters[0] if isinstance(cov.n_clusters, tuple) else cov.n_clusters
-            return Pairs(cov.ways[0], n_clusters=bound)
-        return Blocks() if isinstance(cov, NeweyWest) else Pairs()
-    if not isinstance(scheme, Pairs | Wild | Blocks):
+        if cov.dependence is Dependence.TIME:
+            return Blocks()
+        bound = getattr(cov, "n_clusters", None)
+        return Pairs(*labellings, n_clusters=bound[0] if isinstance(bound, tuple) else bound)
+    if not isinstance(scheme, SchemeOption):
         try:
-            name = checks.choice("scheme", scheme, ("pairs", "residual", "wild", "bayesian"))
+            scheme = NAMED[checks.choice("scheme", scheme, tuple(NAMED))]
         except ValueError as error:
             raise ValueError(f"{error} It can also be rx.Pairs, rx.Wild or rx.Blocks.") from None
-        scheme = {"pairs": Pairs(), "wild": Wild()}.get(name, name)
-    if isinstance(cov, Cluster) and getattr(scheme, "clusters", None) is None:
+    if cov.dependence not in (Dependence.NONE, scheme.dependence):
         raise ValueError(
-            "This scheme ignores the clusters that cov declares. Leave scheme out, or pass "
-            "rx.Pairs(clusters) or rx.Wild(clusters)."
-        )
-    if isinstance(cov, NeweyWest) and not isinstance(scheme, Blocks):
-        raise ValueError(
-            "This scheme ignores the autocorrelation that cov declares. Leave scheme out, or "
-            "pass rx.Blocks()."
+            f"This scheme ignores the {cov.dependence.value} that cov declares. Leave scheme "
+            f"out, or pass {_REMEDIES[cov.dependence]}."
         )
     return scheme
 
 
-def chosen_interval(interval: Any, scheme: Choice, has_statistic: bool) -> str:
+def chosen_interval(interval: Any, scheme: SchemeOption, has_statistic: bool) -> str:
     """The defaults are those with the best coverage in the study that the manual reports."""
     if interval is None:
-        if scheme == "bayesian":
+        if scheme.is_posterior:
             return "percentile"
         if not has_statistic:
             return "studentized"
-        return "bca" if isinstance(scheme, Pairs) else "percentile"
+        return "bca" if scheme.has_jackknife else "percentile"
     interval = checks.choice("interval", interval, intervals.KINDS)
-    if scheme == "bayesian" and interval not in ("percentile", "normal"):
+    if scheme.is_posterior and interval not in ("percentile", "normal"):
         raise ValueError(
             f"Bayesian resamples are a posterior, for which a {interval} interval has no meaning. "
             'Use "percentile" or "normal".'
         )
-    if interval == "bca" and not isinstance(scheme, Pairs):
+    if interval == "bca" and not scheme.has_jackknife:
         raise ValueError(
             "BCa's jackknife assumes that rows or clusters are drawn independently, so it needs "
             'a pairs scheme. Use interval="studentized" or "percentile".'
@@ -151,21 +283,12 @@ def chosen_interval(interval: Any, scheme: Choice, has_statistic: bool) -> str:
     return interval
 
 
-def studentizing_cov(scheme: Choice) -> Any:
-    """The covariance that allows for what the scheme allows for."""
-    if isinstance(scheme, Blocks):
-        return NeweyWest(None if scheme.length is None else scheme.length - 1)
-    if isinstance(scheme, str):
-        return "classical"
-    return "HC3" if scheme.clusters is None else Cluster(scheme.clusters, "CR1", scheme.n_clusters)
-
-
-def scheme_columns(scheme: Choice, cov: Any) -> dict[str, Any]:
+def scheme_columns(scheme: SchemeOption, cov: Any) -> dict[str, Any]:
     """The per-row labels that the scheme adds to those of `cov`."""
-    clusters = getattr(scheme, "clusters", None)
-    if isinstance(cov, Cluster) and cov.ways[0] is clusters:
-        clusters = None
-    return {"the scheme's clusters": clusters, "strata": getattr(scheme, "strata", None)}
+    columns = scheme.columns()
+    if any(labels is columns.get(_OWN_CLUSTERS) for labels in option_of(cov).columns().values()):
+        del columns[_OWN_CLUSTERS]
+    return columns
 
 
 def chosen_draws(draws: Any, n_clusters: int | None) -> str:
@@ -175,78 +298,42 @@ def chosen_draws(draws: Any, n_clusters: int | None) -> str:
     return "webb" if few else "rademacher"
 
 
-def resolve(scheme: Choice, problem: Problem) -> tuple[Scheme, Groups, str]:
-    """The scheme as the kernels take it, its labels, and its description."""
-    rows = problem.data.rows
-    n, k = rows.X.shape[-2:]
-    if isinstance(scheme, Blocks):
-        if rows.frequencies is not None:
-            raise ValueError("Blocks need rows in time order, which frequencies do not have.")
-        if scheme.length is not None and scheme.length >= n:
-            raise ValueError(f"The block length, {scheme.length}, must be below the {n} rows.")
-        _check_table(n, k, "rows")
-        length = "automatic length" if scheme.length is None else f"length {scheme.length}"
-        return (
-            blocks.Blocks(n, scheme.length, scheme.kind),
-            Groups(),
-            f"{scheme.kind} blocks of {length}",
-        )
-    if isinstance(scheme, str):
-        kind = fixed_design.Residual if scheme == "residual" else pairs.Bayesian
-        return kind(_row_layout(rows)), Groups(), scheme
+class Clusters(NamedTuple):
+    """The clusters that are resampled."""
 
-    codes, size, count = None, 0, None
-    if scheme.clusters is not None:
-        codes, size, count = resolve_clusters(problem, scheme.n_clusters)
-        _check_table(size, k, "clusters")
-    units = "row" if count is None else f"cluster ({count:,})"
-    if isinstance(scheme, Wild):
-        draws = chosen_draws(scheme.draws, count)
-        wild: Scheme = fixed_design.WildCluster(size, draws)
-        if codes is None:
-            wild = fixed_design.Wild(_row_layout(rows), draws)
-        return wild, Groups(codes), f"wild by {units}, {draws.capitalize()} draws"
-
-    layout = (
-        _row_layout(rows, scheme.strata is None) if codes is None else Layout(size, size, False)
-    )
-    if scheme.strata is None:
-        return pairs.Pairs(layout), Groups(codes), f"pairs by {units}"
-    strata = coded("strata", problem.extras["strata"], n, rows.keep)
-    if codes is not None and not _determines(codes, strata.codes, rows.keep):
-        raise ValueError("A cluster spans several strata, but each must lie within one.")
-    return (
-        pairs.Pairs(layout, strata.count),
-        Groups(codes, strata.codes),
-        f"stratified pairs by {units}",
-    )
+    codes: Array
+    # A bound on the codes, and the number of clusters or, if they are traced, its bound.
+    size: int
+    number: int
 
 
-def resolve_clusters(problem: Problem, bound: int | None) -> tuple[Array, int, int]:
-    """The codes of the clusters that are resampled, a bound on them, and their number."""
+def resolve_clusters(problem: Problem, bound: int | None) -> Clusters:
     rows, covariance = problem.data.rows, problem.method.covariance
-    own = problem.extras.get("the scheme's clusters")
-    if not isinstance(covariance, Clustered):
-        coding = cluster_coding("clusters", own, bound, rows)
-        return coding.codes, coding.count, coding.count
-    codes, size = rows.labels[0], covariance.sizes[0]
-    if own is not None and not is_traced((own, codes)):
-        others = cluster_coding("clusters", own, bound, rows).codes
-        if not (_determines(codes, others, rows.keep) and _determines(others, codes, rows.keep)):
-            raise ValueError("The scheme's clusters and those of cov must be the same.")
-    return codes, size, (bound or size) if is_traced(codes) else int(codes.max()) + 1
+    own = problem.extras.get(_OWN_CLUSTERS)
+    if covariance is None or covariance.dependence is not Dependence.CLUSTERS:
+        codes, size, _ = cluster_coding("clusters", own, bound, rows)
+        return Clusters(where(codes < size, codes, -1), size, size)
+    codes, size = rows.labels[0], covariance.units()
+    number = (bound or size) if is_traced(codes) else int(codes.max()) + 1
+    if own is not None:
+        others, count, _ = cluster_coding("clusters", own, bound or number, rows)
+        same = determines(codes, size, others, _used(rows))
+        same = same & determines(others, max(count, size), codes, _used(rows))
+        codes = _only_if(same, codes, "The scheme's clusters and those of cov must be the same.")
+    return Clusters(where(codes < size, codes, -1), size, number)
 
 
-def _determines(codes: Array, others: Array, keep: Array) -> bool:
-    """Whether, within each model, rows with one code have one other code too."""
-    if is_traced((codes, others, keep)):
-        return True
-    codes, others, used = np.broadcast_arrays(codes, others, True if keep is None else keep)
-    models = np.arange(codes.size // codes.shape[-1]).reshape(*codes.shape[:-1], 1)
-    cells, others = (models * (int(codes.max()) + 1) + codes)[used], others[used]
-    seen = np.zeros(cells.max(initial=0) + 1, others.dtype)
-    seen[cells] = others
-    return bool(np.all(seen[cells] == others))
+def _used(rows: Rows) -> Array:
+    return np.True_ if rows.keep is None else rows.keep
+
+
+def _only_if(valid: Array, codes: Array, message: str) -> Array:
+    """Under a trace there is no raising, so a model that is not `valid` gets invalid codes."""
+    if is_traced(valid):
+        return where(valid[..., None], codes, -1)
+    if not valid.all():
+        raise ValueError(message)
+    return codes
 
 
 def _row_layout(rows: Rows, in_order: bool = True) -> Layout:

@@ -1,80 +1,129 @@
-"""One result for each column of a wide matrix, from sums down that column.
+"""One result for each column of a wide matrix, from its products with what all columns share.
 
-The driver cuts the columns into blocks, a block into strips and a strip into tiles. A tile fits
-the cache while it is widened, shifted and multiplied by what all columns share.
+The columns are cut into blocks, a block into strips and a strip into tiles. A tile fits the
+cache while it is widened, shifted and multiplied, and is never turned from how it lies in memory.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from regrax.core.arrays import Array, Constant, Tree, is_traced
-from regrax.core.chunking import Schedule, Work, map_chunks, runs_on_cpu, sum_chunks
-from regrax.core.moments import Model
-from regrax.core.rows import Rows
-from regrax.many.sheets import (
-    ColumnSums,
-    Features,
-    Layout,
-    Sheet,
-    column_shifts,
-    tile_sums,
-    transposed,
+from regrax.backend.arrays import (
+    Array,
+    Constant,
+    Tree,
+    barrier,
+    constant,
+    divide,
+    finite,
+    leaves,
+    namespace,
+    static,
+    where,
 )
+from regrax.fit.moments import ResponseMoments, Scaling, Tally
+from regrax.fit.rows import Model, Rows
+from regrax.linalg.products import products
+from regrax.runtime.feeding import along_last_axis
+from regrax.runtime.mapping import map_chunks, map_items
+from regrax.runtime.profile import profile_of
+from regrax.runtime.programs import portable
+from regrax.runtime.reducing import sum_chunks
+from regrax.runtime.work import Schedule, Work, bytes_per_item, round_up
 
-_TILE_ROWS = 1024
-_STRIP_COLUMNS = 64
-_WIDEST_TALL = 256
+# A column is shifted by its mean over this many rows, which are spread evenly.
+_ANCHORS = 8
+_TILE_ROWS, _STRIP_COLUMNS = 1024, 64
+# Fewer columns are too few to share among threads, which take blocks of rows instead.
+_WIDEST_UNCUT = 256
 
 
-class _Job(NamedTuple):
-    finish: Constant
-    finish_bytes: Constant
+@static
+class Layout:
+    # Whether the columns lie side by side in memory, as those of a C-ordered (n, m) matrix do.
+    upright: bool
+    # Whether a NaN in a column leaves that row out of it.
+    skips_nan: bool = False
+
+    @classmethod
+    def of(cls, columns: Array, skips_nan: bool = False) -> "Layout":
+        """For (m, n) columns. JAX's are taken to be a transpose, which XLA then cancels."""
+        strides = getattr(columns, "strides", (0, 1))
+        return cls(strides[0] < strides[1], skips_nan)
+
+
+class Features(NamedTuple):
+    """What all columns share."""
+
+    # The weights, frequencies and mask alone.
+    common: Rows
+    # (q, n). Their weighted products with each column are summed.
+    columns: Array
+    # (r, n), or None. These are summed with each column's own weights and mask.
+    pairs: Array
+    anchors: Array
+
+    @classmethod
+    def of(cls, rows: Rows, columns: Array, pairs: Array) -> "Features":
+        common = Rows(None, None, rows.weights, rows.frequencies, rows.keep)
+        xp, n = namespace(columns), columns.shape[1]
+        count = min(_ANCHORS, n if pairs is not None else 1 + n // 32)
+        if not leaves(common):
+            return cls(common, columns, pairs, xp.arange(count) * (n // count))
+        ranks = xp.cumsum(common.keep if common.mass() is None else common.mass() > 0)
+        wanted = xp.arange(count) * (ranks[-1] // count)
+        return cls(common, columns, pairs, (ranks > wanted[:, None]).argmax(axis=1))
+
+
+class ColumnSums(NamedTuple):
+    shift: Array
+    moments: ResponseMoments
+    pairs: Array
+    # Only beside `pairs`, and only if there are weights or frequencies.
+    tally: Tally | None
+
+
+class Sheet(NamedTuple):
+    """How columns are summed. They come as the `y` of `Rows`, (m, n), with any own weights."""
+
     features: Features
+    layout: Layout
     model: Model
-    shared: Tree
 
 
 def map_columns(
     finish: Callable[..., Tree],
-    sheet: Sheet,
+    columns: Rows,
     extras: Tree,
-    features: Features,
+    sheet: Sheet,
     *shared: Tree,
-    model: Model,
     schedule: Schedule,
     finish_bytes: int,
 ) -> Tree:
-    """`finish(sums, extra, *shared)` for each column, which takes about `finish_bytes`."""
-    n, m = sheet.shape
-    job = _Job(Constant(finish), Constant(finish_bytes), features, model, shared)
-    traced = is_traced((sheet, job, extras))
-    if m <= _WIDEST_TALL and n > _TILE_ROWS and schedule == Schedule() and not traced:
-        return _finish_all(_tall_sums(sheet, features, model), extras, job)
-    size = finish_bytes + sum(n * leaf.dtype.itemsize for leaf in jax.tree.leaves(sheet))
-    work = Work(m, size, schedule, _strip_width(features), steps_per_block=1)
+    """`finish((sums, extra), *shared)` for each column, which takes about `finish_bytes`."""
+    m, job = len(columns.y), Constant((finish, finish_bytes))
+    if m <= _WIDEST_UNCUT and schedule == Schedule():
+        return _finished(_strip_sums(None, columns, sheet), extras, job, shared)
     if schedule.batch_size is None:
-        block = _block_width(work, runs_on_cpu((sheet, features)))
-        work = work._replace(schedule=dataclasses.replace(schedule, batch_size=block))
-    if schedule.mesh is None and traced:
-        return map_chunks(_part_of_sheet, work, extras, sheet, job, refine=False)
-    return map_chunks(_own_sheet, work, (sheet.by_column, extras), sheet.layout, job, refine=False)
+        work = Work(m, bytes_per_item(columns) + finish_bytes)
+        profile, strip = profile_of((columns, sheet)), _strip_width(sheet.features)
+        widest = max(work.block(profile), work._replace(efficient_step=strip).step(profile))
+        width = -(-m // round_up(-(-m // widest), work.threads(profile)))
+        width = round_up(width, _STRIP_COLUMNS) if widest > _STRIP_COLUMNS else width
+        schedule = dataclasses.replace(schedule, batch_size=width)
+    work = Work(m, bytes_per_item(columns) + finish_bytes, schedule, steps_per_block=1)
+    return map_chunks(_block, work, (_as_items(columns, sheet), extras), sheet, job, shared)
 
 
-def _block_width(work: Work, on_cpu: bool) -> int:
-    """Whole strips, as far as memory allows, in blocks that share out evenly over threads."""
-    strip, workers = work.step(on_cpu), work.workers(on_cpu)
-    widest = max(Work(work.count, work.item_bytes).block(on_cpu), strip)
-    if widest <= _STRIP_COLUMNS or work.count <= widest:
-        return widest
-    blocks = math.ceil(work.count / widest / workers) * workers
-    return math.ceil(work.count / blocks / _STRIP_COLUMNS) * _STRIP_COLUMNS
+def _transposed(arrays: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.T, arrays)
+
+
+def _as_items(columns: Rows, sheet: Sheet) -> Tree:
+    return along_last_axis(_transposed(columns)) if sheet.layout.upright else columns
 
 
 def _strip_width(features: Features) -> int:
@@ -83,94 +132,73 @@ def _strip_width(features: Features) -> int:
     return _STRIP_COLUMNS * min(1 + count // 128, 4)
 
 
-def _own_sheet(positions: Array, items: Tree, layout: Layout, job: _Job, *, refine: bool) -> Tree:
-    rows, extras = items
-    sheet = Sheet(rows if layout.row_axis else transposed(rows), layout)
-    return _part_of_sheet(positions - positions[0], extras, sheet, job, refine=refine)
+def _block(_: Array, items: tuple[Rows, Tree], sheet: Sheet, job: Constant, shared: Tree) -> Tree:
+    (columns, extras), (m, n) = items, items[0].y.shape
+    size = min(n, _TILE_ROWS) * sheet.model.real.itemsize
+    width = Work(m, size, efficient_step=_strip_width(sheet.features)).step(profile_of())
+    work = Work(m, size, Schedule(width // _STRIP_COLUMNS * _STRIP_COLUMNS))
+    sums = map_chunks(_strip_sums, work, _as_items(columns, sheet), sheet)
+    return _finished(sums, extras, job, shared)
 
 
-def _part_of_sheet(
-    positions: Array, extras: Tree, sheet: Sheet, job: _Job, *, refine: bool
-) -> Tree:
-    tile_bytes = min(sheet.shape[0], _TILE_ROWS) * job.model.real.itemsize
-    width = Work(0, tile_bytes, efficient_step=_strip_width(job.features)).step(runs_on_cpu())
-    work = Work(len(positions), tile_bytes, Schedule(width // _STRIP_COLUMNS * _STRIP_COLUMNS))
-    shared = positions[0], sheet, job.features, job.model
-    sums = map_chunks(_strip_sums, work, None, *shared, refine=False)
-    return _finish_all(sums, extras, job)
+def _finished(sums: ColumnSums, extras: Tree, job: Constant, shared: Tree) -> Tree:
+    finish, size = job.value
+    work = Work(len(sums.shift), size // 4, efficient_step=16)
+    return map_items(finish, work, (sums, extras), *shared)
 
 
-def _finish_all(sums: ColumnSums, extras: Tree, job: _Job) -> Tree:
-    work = Work(len(sums.shift), job.finish_bytes.value // 4, efficient_step=16)
-    return map_chunks(_finished, work, (sums, extras), job.finish, job.shared, refine=False)
+def _strip_sums(_positions: Array, columns: Rows, sheet: Sheet) -> ColumnSums:
+    (m, n), (features, layout, model) = columns.y.shape, sheet
+    own = _transposed(columns) if layout.upright else along_last_axis(columns)
+    items = own, features.common, along_last_axis((features.columns, features.pairs))
+    shift = _shifts(columns, features.common, features.anchors, layout, model)
+    work = Work(n, m * model.real.itemsize, efficient_step=_TILE_ROWS, portable=True)
+    return ColumnSums(shift, *sum_chunks(_tile_sums, work, items, shift, layout, model))
 
 
-def _finished(_: Array, items: Tree, finish: Constant, shared: Tree, *, refine: bool) -> Tree:
-    return jax.vmap(lambda *column: finish.value(*column, *shared))(*items)
+def _beside(own: Rows, common: Rows, layout: Layout, axis: int) -> Rows:
+    """The columns' own arrays, whose rows lie along `axis`, with the common ones to broadcast."""
+    common = jax.tree.map(lambda x: x[None] if axis else x[:, None], common)
+    rows = Rows(*(b if a is None else a for a, b in zip(own, common, strict=True)))
+    rows = rows.keeping(None if own.keep is None else common.keep)
+    return rows.keeping(rows.y == rows.y if layout.skips_nan else None)
 
 
-def _tall_sums(sheet: Sheet, features: Features, model: Model) -> ColumnSums:
-    """Too few columns to share among threads, which take blocks of rows instead."""
-    (n, m), layout = sheet.shape, Layout(0, sheet.layout.skips_nan)
-    rows = transposed(sheet.by_column), features.common
-    own, common = jax.tree.map(lambda x: x[features.anchors], rows)
-    shift = column_shifts(Sheet(own, layout).beside(lambda x: x, common), model, axis=0)
-    work = Work(n, m * model.real.itemsize, efficient_step=_TILE_ROWS // 4)
-    items = *rows, transposed((features.columns, features.pairs))
-    return ColumnSums(shift, *sum_chunks(_whole_row_sums, work, items, shift, layout, model))
+@portable
+def _shifts(columns: Rows, common: Rows, anchors: Array, layout: Layout, model: Model) -> Array:
+    """The mean of the anchors that count, or else 0, which can only cost a refit.
 
-
-def _whole_row_sums(fresh: Array, items: Tree, shift: Array, layout: Layout, model: Model) -> Tree:
-    own, common, shared = items
-    rows = Sheet(own, layout).beside(lambda x: x, common.keeping(fresh))
-    return tile_sums(rows, transposed(shared), shift, model, 0)
-
-
-def _strip_sums(
-    positions: Array,
-    _: None,
-    first: Array,
-    sheet: Sheet,
-    features: Features,
-    model: Model,
-    *,
-    refine: bool,
-) -> ColumnSums:
-    start, width = (first + positions[0]).astype(np.int32), len(positions)
-    n, axis, anchors = sheet.shape[0], sheet.layout.row_axis, features.anchors
-
-    def at_anchors(leaf: Array) -> Array:
-        corners = (sheet.ordered(row, start) for row in jnp.unstack(anchors.astype(np.int32)))
-        rows = [lax.dynamic_slice(leaf, at, sheet.ordered(1, width)) for at in corners]
-        return jnp.concatenate(rows, axis)
-
-    sample = sheet.beside(at_anchors, jax.tree.map(lambda x: x[anchors], features.common))
+    It is exact for a constant column, and whole for integers.
+    """
+    own = jax.tree.map(lambda x: x.T[anchors] if layout.upright else x[:, anchors].T, columns)
+    sample = _beside(own, jax.tree.map(lambda x: x[anchors], common), layout, 0)
+    xp, values = namespace(own), sample.y.astype(model.real)
+    counted = sample.weigh(sample.kept(xp.ones_like(values))) > 0
+    some = where(counted, values, -np.inf).max(axis=0)
+    rest = where(counted, values - some, 0).sum(axis=0)
+    shift = some + divide(rest, counted.sum(axis=0).astype(model.real))
+    shift = xp.floor(shift) if sample.y.dtype.kind in "biu" else shift
     # Fused with the subtraction, the shift keeps XLA from vectorising it.
-    shift = lax.optimization_barrier(column_shifts(sample, model, axis=axis))
-    work = Work(n, width * model.real.itemsize, efficient_step=_TILE_ROWS)
-    rows = jnp.arange(n, dtype=np.int32), features.common
-    sums = sum_chunks(_sliced_sums, work, rows, start, shift, sheet, features, model)
-    return ColumnSums(shift, *sums)
+    return barrier(constant(finite(shift)))
 
 
-def _sliced_sums(
-    fresh: Array,
-    items: tuple[Array, Rows],
-    start: Array,
-    shift: Array,
-    sheet: Sheet,
-    features: Features,
-    model: Model,
-) -> Tree:
-    index, common = items
+def _tile_sums(fresh: Array, tile: Tree, shift: Array, layout: Layout, model: Model) -> Tree:
+    own, common, features = tile
+    xp, axis, (columns, pairs) = namespace(own), int(not layout.upright), _transposed(features)
+    rows = _beside(_transposed(own) if axis else own, common.keeping(fresh), layout, axis)
 
-    def own(leaf: Array) -> Array:
-        corner, sizes = sheet.ordered(index[0], start), sheet.ordered(len(index), len(shift))
-        return lax.dynamic_slice(leaf, corner, sizes, allow_negative_indices=False)
+    def times(shared: Array, values: Array) -> Array:
+        # Left to itself, XLA would swap the factors to save the transpose, and take twice as long.
+        return barrier(products(shared, values) if axis else shared @ values).T
 
-    def shared(leaf: Array) -> Array:
-        return lax.dynamic_slice_in_dim(leaf, index[0], len(index), 1, allow_negative_indices=False)
-
-    rows = sheet.beside(own, common.keeping(fresh))
-    parts = jax.tree.map(shared, (features.columns, features.pairs))
-    return tile_sums(rows, parts, shift, model, sheet.layout.row_axis)
+    scaling = Scaling(None, xp.expand_dims(shift, axis))
+    z = rows.target(scaling.y_shift, model)
+    weighted, spread = rows.weigh(z), scaling.spread(rows, model, axis)
+    moments = ResponseMoments(times(columns, weighted), (weighted * z).sum(axis), spread)
+    if pairs is None:
+        return moments, None, None
+    pairs = times(pairs, rows.weigh(rows.kept(xp.ones_like(z))))
+    if rows.mass() is None:
+        return moments, pairs, None
+    each = jax.tree.map(lambda x: xp.broadcast_to(x, z.shape), rows)
+    return moments, pairs, Tally.of(each, model, axis)

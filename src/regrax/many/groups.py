@@ -1,11 +1,10 @@
 """One model for each group of rows, whatever the groups' sizes and order.
 
 Narrow classical models add each row's products to its group's sums, with no sorting. The others,
-and those that one pass does not settle, are gathered into stacks of similar length.
+and those whose sums are not trusted, are gathered into stacks of similar length.
 """
 
-import dataclasses
-import itertools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -13,20 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, is_traced
-from regrax.core.batching import Batched
-from regrax.core.chunking import Work, bytes_per_item, map_chunks, sum_chunks
-from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows
-from regrax.core.staging import Kernel
-from regrax.core.statistics import Estimate
-from regrax.core.status import UNFINISHED
-from regrax.inference.clustered import Clustered
-from regrax.many.method import Method, conclude
-from regrax.many.paired import outer_products
-from regrax.many.picking import SLAB_BYTES, in_slabs, picked, placed, without_rows
+from regrax.backend.arrays import Array, Attempt, Tree, namespace, segment_sum, updated, where
+from regrax.backend.control import with_derivative
+from regrax.fit.moments import JointSums, Scaling, joint_columns, row_tallies
+from regrax.fit.rows import Data, Model, Origins, Rows
+from regrax.fit.solve import summed_solution
+from regrax.fit.statistics import Estimate, statistics
+from regrax.fit.summary import summarise
+from regrax.inference.covariance import Method
+from regrax.linalg.products import outer_products, symmetric
 from regrax.many.stacked import fit_stacked
-from regrax.many.sums import joint_columns, row_tallies, summed_solution, symmetric
+from regrax.runtime.batching import Batched
+from regrax.runtime.fallback import SLAB_BYTES, fallback
+from regrax.runtime.mapping import map_items
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
+from regrax.runtime.reducing import sum_chunks
+from regrax.runtime.work import Cover, Schedule, Work, bytes_per_item, round_up
 
 # Past this width, matrix products on gathered rows beat adding products row by row.
 _MOST_SUMMED_PREDICTORS = 12
@@ -37,60 +39,56 @@ _ROWS_AT_ONCE = 1024
 _FREE_PADDING_BYTES = 1 << 20
 
 
-def fit_groups(data: Data, codes: Array, count: int, method: Method) -> Estimate:
+def fit_groups(
+    data: Data, codes: Array, count: int, method: Method, schedule: Schedule
+) -> Estimate:
     """`codes`, on the host, give each row's group; every group has a row."""
-    depth = len(Batched(data, data.ranks()).shape())
-    if depth or not _is_summed(data, count, method):
-        return placed(_gathered(data, codes, np.arange(count), method), count, depth)
-    quick = _summed(data, codes, count, method)
-    again = np.asarray(quick.status) >= UNFINISHED
-    if method.model.real != np.float64:
-        again |= np.bincount(codes) > _MOST_SUMMED_ROWS_IN_FLOAT32
-    if not again.any():
-        return quick
-    redone = _gathered(data, codes, np.flatnonzero(again), method)
-    return placed(itertools.chain([(None, quick)], redone), count)
+
+    def gathered(data: Data, chosen: Array) -> Estimate:
+        return _gathered(data, codes, chosen, method, schedule)
+
+    def summed(data: Data) -> Estimate:
+        attempts = _summed(data, codes, count, method.model, schedule)
+        return fallback(attempts, lambda chosen: gathered(data, chosen), concrete=True)
+
+    if not _can_be_summed(data, codes, count, method):
+        return gathered(data, np.arange(count))
+    # The solver's own derivative rule keeps one group's failure from the others.
+    return with_derivative(summed, lambda _, data: gathered(data, np.arange(count)))(data)
 
 
-def _is_summed(data: Data, count: int, method: Method) -> bool:
+def _can_be_summed(data: Data, codes: Array, count: int, method: Method) -> bool:
     k = data.rows.X.shape[-1]
     small = k <= _MOST_SUMMED_PREDICTORS and _table_bytes(count, k) <= _MOST_TABLE_BYTES
-    return small and method.covariance is None and not is_traced(data)
+    if not (small and method.covariance is None and data.is_one_model()):
+        return False
+    wide = method.model.real == np.float64
+    return wide or np.bincount(codes).max() <= _MOST_SUMMED_ROWS_IN_FLOAT32
 
 
 def _table_bytes(count: int, k: int) -> int:
     return count * (k + 2) * (k + 3) * 4
 
 
-def _summed(data: Data, codes: Array, count: int, method: Method) -> Estimate:
-    rows, model = data.rows, method.model
-    anchors = _anchors(rows, codes, count, model)
-    row_bytes = bytes_per_item(rows)
+def _summed(data: Data, codes: Array, count: int, model: Model, schedule: Schedule) -> Attempt:
+    rows, row_bytes = data.rows, bytes_per_item(data.rows)
+    anchors = _anchors(rows, codes, model, count=count)
     # Each step starts a table of its own, which its rows have to repay.
     step = max(1 << 15, _table_bytes(count, rows.X.shape[1]) // row_bytes)
-    # Twenty steps, or a multiple, share out evenly over threads.
-    steps = max(20, len(codes) // step // 20 * 20)
-    step = max(step // 2, -(-len(codes) // steps))
-    work = Work(len(codes), row_bytes, efficient_step=step, steps_per_block=10)
+    work = Work(len(codes), row_bytes, efficient_step=step)
     sums = sum_chunks(_group_sums, work, (rows, codes), anchors, model)
-    work = Work(count, 3 * bytes_per_item(sums), method.schedule)
-    origins = without_rows(data)
-    return map_chunks(_from_sums, work, (sums, anchors), origins, method, refine=False)
+    work = Work(count, 3 * bytes_per_item(sums), schedule)
+    return map_items(_from_sums, work, (sums, anchors), data.origins, model)
 
 
-def _anchors(rows: Rows, codes: Array, count: int, model: Model) -> tuple[Array, Array]:
+@portable
+def _anchors(rows: Rows, codes: Array, model: Model, *, count: int) -> tuple[Array, Array]:
     """A row that counts from each group, as its shift."""
-    weighing = jax.tree.map(np.asarray, rows._replace(X=None, y=None))
-    with np.errstate(all="ignore"):
-        mass = weighing.mass()
-    counted = weighing.keep if mass is None else mass != 0
-    index = np.zeros(count, np.int32)
-    if counted is None:
-        index[codes] = np.arange(len(codes), dtype=np.int32)
-    else:
-        index[codes[counted]] = np.flatnonzero(counted)
-    X, y = rows.X[index].astype(model.real), rows.y[index].astype(model.real)
-    return X if model.intercept else np.zeros(X.shape, model.real), y
+    xp, counted = namespace(rows), rows.keep if rows.mass() is None else rows.mass() != 0
+    places = codes if counted is None else where(counted, codes, count)
+    index = updated(xp.zeros(count + 1, np.int32), places, xp.arange(len(codes), dtype=np.int32))
+    X, y = (values[index[:-1]].astype(model.real) for values in (rows.X, rows.y))
+    return X if model.intercept else xp.zeros_like(X), y
 
 
 def _group_sums(
@@ -120,26 +118,18 @@ def _group_sums(
     return lax.scan(add, empty, jnp.arange(0, n, size))[0]
 
 
-def _from_sums(
-    _positions: Array, items: tuple[Array, ...], origins: Data, method: Method, *, refine: bool
-) -> Estimate:
-    model = method.model
-
-    def fit(sums: tuple[Array, Array], anchor: tuple[Array, Array]) -> Estimate:
-        return conclude(
-            origins, summed_solution(symmetric(sums[0]), sums[1], anchor, model), method
-        )
-
-    return jax.vmap(fit)(*items)
+def _from_sums(group: tuple[Tree, Tree], origins: Origins, model: Model) -> Attempt:
+    (pairs, tallies), anchor = group
+    solution = summed_solution(JointSums(symmetric(pairs), tallies), Scaling(*anchor), model)
+    return solution.attempt(statistics(summarise(solution, model, origins)))
 
 
 def _gathered(
-    data: Data, codes: Array, chosen: Array, method: Method
-) -> Iterator[tuple[Array, Estimate]]:
-    """Fits of the chosen groups, in stacks of similar length."""
+    data: Data, codes: Array, chosen: Array, method: Method, schedule: Schedule
+) -> Estimate:
+    """Fits of the chosen groups, which are sorted, from stacks of similar length."""
     sizes = np.bincount(codes)
-    wanted = np.zeros(len(sizes), bool)
-    wanted[chosen] = True
+    wanted = updated(np.zeros(len(sizes), bool), chosen, True)
     members = np.flatnonzero(wanted[codes])
     # Sorting each code and row as one integer is several times faster than a stable argsort.
     bits = len(codes).bit_length()
@@ -148,22 +138,34 @@ def _gathered(
     order.sort()
     order &= (1 << bits) - 1
     starts = np.cumsum(sizes * wanted) - sizes
-    data = data._replace(rows=_own_clusters(data.rows, codes, len(sizes)))
-    batch = Batched(data, data.ranks())
-    row_bytes = max(1, batch.model_bytes() // len(codes)) * int(np.prod(batch.shape()))
+    batch, (x_origin, y_origin) = Batched(data, data.ranks()), data.origins
+    row_bytes = max(1, batch.model_bytes() // len(codes)) * math.prod(batch.shape())
+    # Traced labels cannot be numbered afresh, so each group keeps room for all of them.
+    renumbered = not is_traced(data.rows.labels)
+    rows = _own_clusters(data.rows, codes, len(sizes)) if renumbered else data.rows
+    origins = Origins(
+        None if x_origin is None else x_origin[..., None, :],
+        None if y_origin is None else y_origin[..., None],
+    )
 
+    parts, places, filled = [], np.empty(len(sizes), np.int32), 0
     for alike in _size_classes(chosen, sizes, _FREE_PADDING_BYTES // row_bytes):
-        length = -(-int(sizes[alike].max()) // 8) * 8
-        for groups in in_slabs(alike, SLAB_BYTES // (length * row_bytes)):
-            offsets = np.arange(length)
-            last = sizes[groups, None] - 1
+        length = round_up(int(sizes[alike].max()), 8)
+        within = method.within(length) if renumbered else method
+        slabs = Cover.evenly(len(alike), max(SLAB_BYTES // (length * row_bytes), 1))
+        for groups in (alike[start : start + slabs.length] for start in slabs.starts):
+            offsets, last = np.arange(length), sizes[groups, None] - 1
             index = order[starts[groups, None] + np.minimum(offsets, last)]
-            stack = Data(
-                picked(data.rows, index, offsets <= last),
-                None if data.x_origin is None else data.x_origin[..., None, :],
-                None if data.y_origin is None else data.y_origin[..., None],
-            )
-            yield groups, fit_stacked(stack, _within(method, data.rows, length))
+            stack = Data(portable(Rows.picked)(rows, index, offsets <= last), origins)
+            parts.append(fit_stacked(stack, within, schedule))
+            places[groups], filled = filled + np.arange(len(groups)), filled + len(groups)
+    return _interleaved(parts, places[chosen], axis=len(batch.shape()))
+
+
+@portable
+def _interleaved(parts: list[Tree], places: Array, *, axis: int) -> Tree:
+    xp = namespace(parts, places)
+    return jax.tree.map(lambda *x: xp.take(xp.concatenate(x, axis), places, axis), *parts)
 
 
 def _size_classes(chosen: Array, sizes: Array, free_rows: int) -> Iterator[Array]:
@@ -178,8 +180,6 @@ def _size_classes(chosen: Array, sizes: Array, free_rows: int) -> Iterator[Array
 
 def _own_clusters(rows: Rows, codes: Array, count: int) -> Rows:
     """Clusters numbered afresh in each group, so that no group keeps room for the others'."""
-    if rows.labels is None or is_traced(rows.labels):
-        return rows
 
     def renumbered(clusters: Array) -> Array:
         span = int(clusters.max()) + 1
@@ -187,18 +187,11 @@ def _own_clusters(rows: Rows, codes: Array, count: int) -> Rows:
         firsts = np.searchsorted(distinct, np.arange(count) * span)
         return (pairs - firsts[codes]).astype(np.int32)
 
-    return rows._replace(labels=tuple(np.apply_along_axis(renumbered, -1, x) for x in rows.labels))
+    labels = jax.tree.map(lambda x: np.apply_along_axis(renumbered, -1, np.asarray(x)), rows.labels)
+    return rows._replace(labels=labels)
 
 
-def _within(method: Method, rows: Rows, length: int) -> Method:
-    covariance = method.covariance
-    if not isinstance(covariance, Clustered) or is_traced(rows.labels):
-        return method
-    sizes = tuple(min(size, length) for size in covariance.sizes)
-    return dataclasses.replace(method, covariance=dataclasses.replace(covariance, sizes=sizes))
-
-
-@Kernel
+@portable
 def dropped_by_group(keep: Array, codes: Array, *, shape: tuple[int, ...]) -> Array:
-    counts = jnp.zeros((*keep.shape[:-1], shape[-1]), int).at[..., codes].add((~keep).astype(int))
-    return jnp.broadcast_to(counts, shape)
+    counts = segment_sum((~keep).T.astype(int), codes, shape[-1]).T
+    return namespace(counts).broadcast_to(counts, shape)

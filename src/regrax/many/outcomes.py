@@ -4,31 +4,27 @@ Outcomes with the same rows and weights share one factorisation. Otherwise each 
 is its row masses times the rows' outer products, so a chunk of them takes one matrix product.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from regrax.core.arrays import Array, Constant, Tree, is_traced, namespace
-from regrax.core.batching import Batched
-from regrax.core.chunking import Schedule, Work, bytes_per_item, fits_one_block, map_chunks
-from regrax.core.design import Design, first_design
-from regrax.core.moments import Model
-from regrax.core.response import first_response
-from regrax.core.rows import Data, Rows, products
-from regrax.core.solve import Solution, solve
-from regrax.core.staging import Kernel, rearrangement, when
-from regrax.core.statistics import Estimate, geometry_of
-from regrax.core.status import UNFINISHED
-from regrax.many.columns import map_columns
-from regrax.many.method import Method, conclude, fit_one
-from regrax.many.paired import outer_products
-from regrax.many.picking import refitted
-from regrax.many.sheets import ColumnSums, Features, Sheet
-from regrax.many.stacked import fit_stacked
-from regrax.many.sums import counted_exactly, is_tame, symmetric, tally_of
-from regrax.many.whitening import Whitening
+from regrax.backend.arrays import Array, Attempt, Tree, leaves, namespace
+from regrax.backend.control import with_derivative
+from regrax.fit.geometry import Geometry
+from regrax.fit.moments import Tally
+from regrax.fit.rows import Data, Model, Origins, Rows
+from regrax.fit.statistics import Estimate, statistics
+from regrax.fit.summary import geometry_of, summarise
+from regrax.fit.whitening import Whitened, Whitening
+from regrax.inference.covariance import Method
+from regrax.inference.hypotheses import solved_coef
+from regrax.linalg.products import gram_of, has_finite_products, outer_products, symmetric
+from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.models import ESTIMATE, design_of_rows, exact_fit, map_fits
+from regrax.runtime.batching import Batched
+from regrax.runtime.fallback import fallback, map_at
+from regrax.runtime.programs import driver, portable
+from regrax.runtime.work import Schedule, Work, bytes_per_item
 
 _MOST_SHARED_BYTES = 1 << 27
 _MOST_PAIRED_PREDICTORS = 60
@@ -37,166 +33,129 @@ _MOST_PAIRED_PREDICTORS = 60
 class _Outcomes(NamedTuple):
     """The data, split into what differs between the outcomes and what they share."""
 
-    sheet: Sheet
-    y_origin: Array
+    own: Data
     common: Data
+    layout: Layout
 
     @property
-    def own(self) -> Data:
-        return Data(self.sheet.by_column, None, self.y_origin)
+    def has_gaps(self) -> bool:
+        """Whether the outcomes may differ in their rows or weights."""
+        return self.layout.skips_nan or len(leaves(self.own.rows)) > 1
 
-    def joined(self, own: Data) -> Data:
-        """The data of some or all outcomes, or of one."""
+    def joined(self) -> Data:
         data = jax.tree.map(
-            lambda a, b: b if a is None else a, own, self.common, is_leaf=lambda x: x is None
+            lambda a, b: b if a is None else a, self.own, self.common, is_leaf=lambda x: x is None
         )
-        return without_nan(data) if self.sheet.layout.skips_nan else data
+        return without_nan(data) if self.layout.skips_nan else data
 
 
 def without_nan(data: Data) -> Data:
     return data._replace(rows=data.rows._replace(keep=_known(data.rows.y, data.rows.keep)))
 
 
-@rearrangement
+@portable
 def _known(y: Array, keep: Array) -> Array:
     return y == y if keep is None else keep & (y == y)
 
 
-def fit_outcomes(data: Data, method: Method, skips_nan: bool) -> Estimate:
-    """The outcomes lie along the last axis of the batch. With `skips_nan`, y has no mask yet."""
+def fit_outcomes(
+    data: Data, method: Method, schedule: Schedule, skips_nan: bool = False
+) -> Estimate:
+    """A batch with one axis. With `skips_nan`, y has no mask yet for its own gaps."""
     outcomes = None if method.covariance else _split(data, skips_nan)
     if outcomes is None:
-        return fit_stacked(without_nan(data) if skips_nan else data, method)
-    if is_traced(data):
-        return _traced_fits(outcomes, method)
-    (m, _), k, size = data.rows.y.shape, data.rows.X.shape[1], bytes_per_item(outcomes.own)
-    fits = None
-    if method.schedule == Schedule() and fits_one_block(None, m * size + data.rows.X.nbytes):
-        fits = _quick_fits_at_once(outcomes, method, refine=False)
-    if fits is None or (fits.status >= UNFINISHED).all():
-        fits = _quick_fits(outcomes, method, refine=True)
-    if (fits.status >= UNFINISHED).all():
-        return _stacked_fits(outcomes, method)
-    gaps = outcomes.sheet.has_gaps
-
-    def refit(chosen: Array) -> Any:
-        work = Work(len(chosen), size * (k + 2 if gaps else 1), method.schedule, 1 if gaps else 32)
-        own = jax.tree.map(lambda x: x[chosen], outcomes.own)
-        return map_chunks(
-            _refits, work, own, outcomes.common, Constant(skips_nan), method, refine=True
-        )
-
-    if gaps:
-        return refitted(fits, refit, size)
-    shared = _for_all(fits.geometry, count=m)
-    return refitted(fits._replace(geometry=None), refit, size)._replace(geometry=shared)
+        return map_fits(ESTIMATE, without_nan(data) if skips_nan else data, method, schedule)
+    return _fit_together(outcomes, method, schedule)
 
 
 def _split(data: Data, skips_nan: bool) -> _Outcomes | None:
-    """None for a batch of another shape, or if what the outcomes share would be too large."""
+    """None unless the models share X, and what they share is small enough to keep."""
     batch, rows = Batched(data, data.ranks()), data.rows
     if (rows.X.ndim, rows.y.ndim) != (2, 2) or batch.shape() != (len(rows.y),) or len(rows.y) == 1:
         return None
     own, common = (jax.tree.unflatten(jax.tree.structure(data), x) for x in batch.split())
-    sheet, (n, k) = Sheet.of(own.rows, skips_nan), rows.X.shape
-    if sheet.has_gaps and k > _MOST_PAIRED_PREDICTORS:
+    outcomes, (n, k) = _Outcomes(own, common, Layout.of(rows.y, skips_nan)), rows.X.shape
+    if outcomes.has_gaps and k > _MOST_PAIRED_PREDICTORS:
         return None
-    width = (k + 1) * (k + 2) // 2 if sheet.has_gaps else k + 1
-    return _Outcomes(sheet, own.y_origin, common) if 8 * n * width <= _MOST_SHARED_BYTES else None
+    width = (k + 1) * (k + 2) // 2 if outcomes.has_gaps else k + 1
+    return outcomes if 8 * n * width <= _MOST_SHARED_BYTES else None
 
 
-def _refits(
-    _: Array, own: Data, common: Data, skips_nan: Constant, method: Method, *, refine: bool
-) -> Estimate:
-    chunk = _Outcomes(Sheet.of(own.rows, skips_nan.value), own.y_origin, common)
-    fits = jax.vmap(lambda one: fit_one(chunk.joined(one), method, refine=refine))(own)
-    return fits if chunk.sheet.has_gaps else fits._replace(geometry=None)
+def _together(outcomes: _Outcomes, method: Method, schedule: Schedule) -> Estimate:
+    (own, common, layout), model, gaps = outcomes, method.model, outcomes.has_gaps
+    features, shared = (_for_own_rows if gaps else _for_common_rows)(common, model)
+    q, sheet = len(features.columns), Sheet(features, layout, model)
+    size = model.real.itemsize * (24 + 8 * q + 4 * q * q * gaps)
+    arguments = own.rows, own.origins.y, sheet, shared, model
+    attempts = map_columns(_from_sums, *arguments, schedule=schedule, finish_bytes=size)
+    work = Work(len(own.rows.y), bytes_per_item(own) * (q + 1), efficient_step=32, portable=True)
+    arguments = own, common, layout, shared.geometry, method
+    fits = fallback(attempts, lambda positions: map_at(positions, _refit, work, *arguments))
+    return fits if gaps else fits._replace(geometry=_for_all(shared.geometry, count=work.count))
 
 
-def _stacked_fits(outcomes: _Outcomes, method: Method) -> Estimate:
-    return fit_stacked(outcomes.joined(outcomes.own), method)
+def _apart(_: Estimate, outcomes: _Outcomes, method: Method, schedule: Schedule) -> Estimate:
+    """For derivatives: the solver's own rule keeps one outcome's failure from the others."""
+    return map_fits(ESTIMATE, outcomes.joined(), method, schedule)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _traced_fits(outcomes: _Outcomes, method: Method) -> Estimate:
-    fits = _quick_fits(outcomes, method, refine=True)
-    if not outcomes.sheet.has_gaps:
-        fits = fits._replace(geometry=_for_all(fits.geometry, count=len(fits.status)))
-    return when((fits.status >= UNFINISHED).any(), lambda: _stacked_fits(outcomes, method), fits)
+_fit_together = driver(with_derivative(_together, _apart))
 
 
-@_traced_fits.defjvp
-def _traced_fits_jvp(method: Method, primals: Tree, tangents: Tree) -> Tree:
-    """A stacked fit has the solver's own derivative rule, which keeps failures apart."""
-    return jax.jvp(lambda outcomes: _stacked_fits(outcomes, method), primals, tangents)
-
-
-class _Frame(NamedTuple):
+class _Shared(NamedTuple):
     whitening: Whitening
     x_origin: Array
-    # The factorisation of the whitened columns, and of X, if all outcomes share them.
-    inner: Design | None = None
-    outer: Design | None = None
+    # Where all outcomes have the same rows.
+    whitened: Whitened | None = None
+    geometry: Geometry | None = None
 
 
-def _quick_fits(outcomes: _Outcomes, method: Method, *, refine: bool) -> Estimate:
-    """From one pass over Y. Outcomes without gaps get one geometry for all."""
-    (sheet, y_origin, common), model, gaps = outcomes, method.model, outcomes.sheet.has_gaps
-    rows = _tame(common.rows.X, model) if gaps else common.rows
-    design = solve(rows, model, refine=refine).design
-    features, frame = (_own_frames if gaps else _shared_frame)(common, rows, design, model)
-    q = len(features.columns)
-    size = model.real.itemsize * (24 + 8 * q + 4 * q * q * gaps)
-    options: dict[str, Any] = {"model": model, "schedule": method.schedule, "finish_bytes": size}
-    fits: Estimate = map_columns(_from_sums, sheet, y_origin, features, frame, method, **options)
-    return fits if gaps else fits._replace(geometry=geometry_of(frame.outer, model, frame.x_origin))
-
-
-_quick_fits_at_once = Kernel(_quick_fits)
-
-
-@rearrangement
-def _tame(X: Array, model: Model) -> Rows:
-    return Rows(X, keep=is_tame(X.astype(model.real, copy=False)).all(axis=1))
-
-
-@Kernel
-def _shared_frame(
-    common: Data, rows: Rows, design: Design, model: Model
-) -> tuple[Features, _Frame]:
-    whitening = Whitening.of(design, model, keeps_ones=False)
+@portable
+def _for_common_rows(common: Data, model: Model) -> tuple[Features, _Shared]:
+    rows, origin = common.rows, common.origins.x
+    whitening = Whitening.of(design_of_rows(rows, model), model, keeps_ones=False)
     columns = whitening.columns(rows, model)
-    gram = products(rows.weigh(columns), columns) + jnp.diag(~whitening.used)
-    inner = first_design(jnp.zeros_like(design.shift), gram, design.tally, model)
-    inner = inner._replace(sums=design.sums)
-    frame = _Frame(whitening, common.x_origin, inner, whitening.outer_design(inner, model))
-    return Features.of(rows, columns, None), frame
+    whitened = whitening.on_all_rows(gram_of(columns, rows.mass()), model)
+    geometry = geometry_of(whitened.design, model, origin)
+    return Features.of(rows, columns, None), _Shared(whitening, origin, whitened, geometry)
 
 
-@Kernel
-def _own_frames(common: Data, tame: Rows, design: Design, model: Model) -> tuple[Features, _Frame]:
-    whitening = Whitening.of(design, model, keeps_ones=True)
-    columns = whitening.columns(tame, model)
-    # The last is no product. It marks the rows that are not tame, and now zeros.
-    pairs = jnp.concatenate([outer_products(columns), ~tame.keep[None]])
-    return Features.of(common.rows, columns, pairs), _Frame(whitening, common.x_origin)
+@portable
+def _for_own_rows(common: Data, model: Model) -> tuple[Features, _Shared]:
+    X = common.rows.X
+    safe = Rows(X, keep=has_finite_products(X.astype(model.real, copy=False)).all(axis=1))
+    whitening = Whitening.of(design_of_rows(safe, model), model, keeps_ones=True)
+    columns = whitening.columns(safe, model)
+    # The last is no product. It marks the rows that would overflow, and are now zeros.
+    pairs = namespace(X).concatenate([outer_products(columns), ~safe.keep[None]])
+    return Features.of(common.rows, columns, pairs), _Shared(whitening, common.origins.x)
 
 
-def _from_sums(sums: ColumnSums, y_origin: Array, frame: _Frame, method: Method) -> Estimate:
-    model, (whitening, x_origin, inner, outer) = method.model, frame
-    if inner is None or outer is None:
-        gram, ones = symmetric(sums.pairs[:-1]), 0 if model.intercept else -1
-        counts = sums.tally or tally_of(gram[ones, ones])
-        inner = first_design(jnp.zeros_like(gram[0, 1:]), gram, counts, model)
-        outer = whitening.outer_design(inner, model)
-        outer = counted_exactly(outer._replace(settled=outer.settled & (sums.pairs[-1] == 0)))
-    response = first_response(inner, sums.moments, sums.shift, 1.0, model)
-    solution = Solution(outer, whitening.outer_response(response, outer, model))
-    fit = conclude(Data(None, x_origin, y_origin), solution, method)  # type: ignore[arg-type]
-    return fit if frame.inner is None else fit._replace(geometry=None)
+def _from_sums(column: tuple[ColumnSums, Array], shared: _Shared, model: Model) -> Attempt:
+    (sums, y_origin), whitened, complete = column, shared.whitened, True
+    if whitened is None:
+        gram, complete = symmetric(sums.pairs[:-1]), sums.pairs[-1] == 0
+        tally = sums.tally or Tally.from_floats(gram[model.ones, model.ones])
+        whitened = shared.whitening.on_some_rows(gram, tally, model)
+    solution = whitened.solution(sums.moments, sums.shift, model)
+    fit = statistics(summarise(solution, model, Origins(shared.x_origin, y_origin)))
+    fit = fit if shared.geometry is None else fit._replace(geometry=None)
+    return Attempt(fit, solution.converged & complete)
 
 
-@rearrangement
+def _refit(
+    own: Data, common: Data, layout: Layout, geometry: Geometry | None, method: Method
+) -> Estimate:
+    fit: Estimate = exact_fit(_Outcomes(own, common, layout).joined(), method, ESTIMATE)
+    if geometry is None:
+        return fit
+    # The level is the fitted value at the shift, which a refit may have moved.
+    slopes = solved_coef(fit)[int(method.model.intercept) :]
+    level = fit.level + (geometry.shift - fit.geometry.shift) @ slopes
+    return fit._replace(level=level, geometry=None)
+
+
+@portable
 def _for_all(geometry: Tree, *, count: int) -> Tree:
     xp = namespace(geometry)
     return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (count, *leaf.shape)), geometry)

@@ -1,38 +1,50 @@
 """The test of each candidate column, with the shared covariates projected out once.
 
 By Frisch, Waugh and Lovell, a candidate's test is that of y's residual on the candidate's
-residual, with the covariates' degrees of freedom taken away.
+residual, with the covariates' rank absorbed.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, blank, divide, epsilon, is_traced, root
-from regrax.core.chunking import Schedule, Work, bytes_per_item, fits_one_block, map_chunks
-from regrax.core.contrasts import Geometry
-from regrax.core.design import is_moderate, tolerated_amplification
-from regrax.core.elimination import Elimination, eliminate
-from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows, products, row_work, sum_rows, with_constant
-from regrax.core.solve import Solution, solve
-from regrax.core.staging import Kernel, revisit, when
-from regrax.core.statistics import Estimate, Summary, statistics, summarise
-from regrax.core.status import FATAL, UNFINISHED, Status, flag, has
-from regrax.inference.scores import Fitted, fitted_of
-from regrax.many.columns import map_columns
-from regrax.many.method import Method, fit_one
-from regrax.many.paired import outer_products
-from regrax.many.picking import refitted
-from regrax.many.sheets import ColumnSums, Features, Layout, Sheet
-from regrax.many.sums import symmetric, tally_of
+from regrax.backend.arrays import (
+    Array,
+    Attempt,
+    Constant,
+    blank,
+    divide,
+    epsilon,
+    namespace,
+    root,
+    updated,
+    where,
+    with_constant,
+)
+from regrax.fit.design import is_moderate, tolerated_amplification
+from regrax.fit.geometry import Geometry
+from regrax.fit.moments import Tally
+from regrax.fit.rows import Data, Model, Origins, Rows
+from regrax.fit.solve import Solution
+from regrax.fit.statistics import Estimate, statistics
+from regrax.fit.status import FATAL, Status, flag, has
+from regrax.fit.summary import Summary, summarise
+from regrax.inference.covariance import Method
+from regrax.inference.scores import Fitted
+from regrax.linalg.elimination import Elimination, eliminate
+from regrax.linalg.products import gram_of, outer_products, symmetric
+from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.models import attempt_fit, conclude, exact_fit, solve
+from regrax.runtime.fallback import fallback, map_at, map_attempts
+from regrax.runtime.mapping import map_chunks
+from regrax.runtime.programs import driver, portable
+from regrax.runtime.reducing import row_work, sum_rows
+from regrax.runtime.work import Schedule, Work, bytes_per_item
 
 _MOST_PAIR_BYTES = 1 << 27
 
 
-class Findings(NamedTuple):
+class CandidateTests(NamedTuple):
     """The arrays behind a `Scan`, which documents them."""
 
     coef: Array
@@ -50,14 +62,13 @@ class Findings(NamedTuple):
 class Null(NamedTuple):
     """The model without any candidate."""
 
-    # Of y's residual on nothing.
+    # Its `ss_total` is what the covariates leave of y.
     summary: Summary
-    nobs: Array
     mass: Array
     # Which of the basis vectors are not zero.
     spanned: Array
     # Whether working precision is enough for the residual and the basis.
-    reliable: Array
+    trusted: Array
 
 
 class Projection(NamedTuple):
@@ -66,139 +77,92 @@ class Projection(NamedTuple):
     null: Null
 
 
-def project(rows: Rows, model: Model, refine: bool = True) -> Projection:
+@portable
+def project(rows: Rows, model: Model) -> Projection:
     rows = rows._replace(labels=None)
-    solution = solve(rows, model, refine=refine)
-    fitted = fitted_of(solution, model)
-    change, null = _null(sum_rows(_gram, rows, fitted), solution, model)
-    directions = map_chunks(_directions, row_work(rows), rows, fitted, change, refine=False)
+    solution = solve(rows, model)
+    (design, response), fitted = solution, Fitted.of(solution, model)
+    # Rounding has left the basis slightly oblique, which a candidate's length would magnify.
+    swept, change = _straightened(sum_rows(_gram, rows, fitted), 0.5)
+    square, summary = swept.pivots[-1], summarise(solution, model, Origins())
+    summary = summary._replace(ss_total=square, df_absorbed=summary.nobs - summary.df_resid)
+    limit = tolerated_amplification(square)
+    trusted = (response.ingredients(design) < limit**2 * square) & (design.condition(model) < limit)
+    directions = map_chunks(_directions, row_work(rows), rows, fitted, change)
+    null = Null(summary, design.total_mass(model), swept.usable[:-1], trusted)
     return Projection(Features.of(rows, directions.T, None), null)
 
 
 def _basis_and_residual(rows: Rows, fitted: Fitted) -> Array:
     scores = fitted.scores(rows)
-    return jnp.concatenate([scores.basis.values, scores.residuals[None]])
+    return namespace(scores).concatenate([scores.basis.values, scores.residuals[None]])
 
 
 def _gram(rows: Rows, fitted: Fitted) -> Array:
-    columns = _basis_and_residual(rows, fitted)
-    return products(rows.weigh(columns), columns)
+    return gram_of(_basis_and_residual(rows, fitted), rows.mass())
 
 
-def _directions(_: Array, rows: Rows, fitted: Fitted, change: Array, *, refine: bool) -> Array:
+def _directions(_positions: Array, rows: Rows, fitted: Fitted, change: Array) -> Array:
     return _basis_and_residual(rows, fitted).T @ change
 
 
 def _straightened(gram: Array, floor: float) -> tuple[Elimination, Array]:
     """With what makes the basis orthonormal, and the residual orthogonal to it."""
-    swept = eliminate(gram, jnp.full(len(gram), floor, gram.dtype).at[-1].set(np.inf))
-    return swept, swept.residualiser * swept.inverse_lengths.at[-1].set(1)
+    floors = np.append(np.full(len(gram) - 1, floor), np.inf).astype(gram.dtype)
+    swept = eliminate(gram, floors)
+    return swept, swept.residualiser * updated(swept.inverse_lengths, (0, -1), 1)
 
 
-@Kernel
-def _null(gram: Array, solution: Solution, model: Model) -> tuple[Array, Null]:
-    # Rounding has left the basis slightly oblique, which a candidate's length would magnify.
-    swept, change = _straightened(gram, 0.5)
-    (design, response), square = solution, swept.pivots[-1]
-    summary = summarise(solution, model, None, None)
-    of_residual = summary._replace(
-        constant=jnp.zeros(1, model.real),
-        ss_total=square,
-        nobs=summary.nobs - jnp.sum(~summary.geometry.aliased),
-    )
-    limit = tolerated_amplification(square)
-    ingredients = response.ss_uncentred + jnp.sum((response.coef * design.lengths) ** 2)
-    reliable = (ingredients < limit**2 * square) & (design.condition(design.lengths, model) < limit)
-    spanned = swept.usable[:-1]
-    return change, Null(of_residual, summary.nobs, design.total_mass(model), spanned, reliable)
-
-
-def scan_at_once(candidates: Array, rows: Rows, method: Method) -> Findings | None:
-    """A small scan in one compiled call, or None if it is large or meets any trouble."""
-    size = candidates.nbytes + len(rows.X) * bytes_per_item(rows)
-    plain = method.covariance is None and method.schedule == Schedule()
-    if not plain or is_traced((candidates, rows)) or not fits_one_block(None, size):
-        return None
-    tests: Findings = _at_once(_sheet(candidates), rows, method)
-    return None if has(np.asarray(tests.status), FATAL | UNFINISHED).any() else tests
-
-
-@Kernel
-def _at_once(sheet: Sheet, rows: Rows, method: Method) -> Findings:
-    return _quick_tests(sheet, project(rows, method.model, refine=False), method)
-
-
-def _sheet(candidates: Array) -> Sheet:
-    if isinstance(candidates, np.ndarray):
-        return Sheet.of(Rows(None, candidates.T))
-    return Sheet(Rows(None, candidates), Layout(0))
-
-
+@driver
 def fit_scan(
-    candidates: Array, rows: Rows, projection: Projection, method: Method, drop: bool
-) -> Findings:
-    """`candidates` are (n, m), in any real type. With `drop`, each leaves out its own NaNs."""
-    (n, m), shared = candidates.shape, (rows, method, Constant(drop))
-    fit_bytes = 2 * n * bytes_per_item(rows)
+    candidates: Array,
+    rows: Rows,
+    projection: Projection,
+    method: Method,
+    schedule: Schedule,
+    *,
+    gaps: bool,
+) -> CandidateTests:
+    """`candidates` are (n, m), in any real type. With `gaps`, each leaves out its own NaNs.
 
-    def directly(chosen: Array) -> Findings:
-        work = Work(chosen.shape[1], fit_bytes, method.schedule)
-        return map_chunks(_direct_tests, work, chosen.T, *shared, refine=None)
-
+    `method` is for the covariates followed by one candidate.
+    """
+    (n, m), (features, null) = candidates.shape, projection
+    work = Work(m, 2 * n * bytes_per_item(rows), schedule, portable=True)
+    arguments = candidates.T, rows, method, Constant(gaps)
     if method.covariance is not None:
-        return directly(candidates)
-    sheet = _sheet(candidates)
-    tests = _quick_tests(sheet, projection, method)
-    q = len(projection.features.columns)
-    if drop and candidates.dtype.kind == "f" and 4 * n * q * q <= _MOST_PAIR_BYTES:
-        common = (tests.status >= UNFINISHED).sum() > m // 16
-        tests = when(common, lambda: _tests_with_gaps(sheet, projection, method), tests)
-    if is_traced(tests):
-        return _revisited(tests, candidates, *shared)
-    return refitted(tests, lambda chosen: directly(candidates[:, chosen]), n * 8)
-
-
-@Kernel
-def _revisited(tests: Findings, candidates: Array, *shared: Any) -> Findings:
-    def accurately(position: Array) -> Findings:
-        return _direct_test(candidates[:, position], *shared, refine=True)
-
-    return revisit(tests.status >= UNFINISHED, accurately, jnp.arange(len(tests.status)), tests)
-
-
-def _direct_tests(_: Array, candidates: Array, *shared: Any, refine: bool) -> Findings:
-    return jax.vmap(lambda x: _direct_test(x, *shared, refine=refine))(candidates)
-
-
-def _direct_test(x: Array, rows: Rows, method: Method, drop: Constant, *, refine: bool) -> Findings:
-    real = method.model.real
-    X = jnp.concatenate([rows.X.astype(real), x.astype(real)[:, None]], axis=1)
-    own = rows._replace(X=X).keeping(x == x if drop.value else None)
-    return _last_term(fit_one(Data(own), method, refine=refine))
-
-
-def _quick_tests(sheet: Sheet, projection: Projection, method: Method) -> Findings:
-    (features, null), model = projection, method.model
+        return map_attempts(_attempt_with, _exact_with, work, *arguments)
     q = len(features.columns)
-    return map_columns(
-        _from_sums,
-        sheet,
-        None,
-        features,
-        null,
-        model,
-        model=model,
-        schedule=method.schedule,
-        finish_bytes=8 * (q + 16 if features.pairs is None else 4 * (q + 1) ** 2),
+    paired = gaps and 4 * n * q * q <= _MOST_PAIR_BYTES
+    features = _paired(features) if paired else features
+    sheet = Sheet(features, Layout.of(candidates.T, paired), method.model)
+    size = 8 * (4 * (q + 1) ** 2 if paired else q + 16)
+    columns, shared = Rows(None, candidates.T), (null, method.model)
+    attempts = map_columns(
+        _from_sums, columns, None, sheet, *shared, schedule=schedule, finish_bytes=size
     )
+    return fallback(attempts, lambda positions: map_at(positions, _exact_with, work, *arguments))
 
 
-def _tests_with_gaps(sheet: Sheet, projection: Projection, method: Method) -> Findings:
-    sheet = sheet._replace(layout=Layout(sheet.layout.row_axis, skips_nan=True))
-    return _quick_tests(sheet, projection._replace(features=_paired(projection.features)), method)
+def _with(x: Array, rows: Rows, method: Method, gaps: Constant) -> Data:
+    real = method.model.real
+    X = namespace(x, rows).concatenate([rows.X.astype(real), x.astype(real)[:, None]], axis=1)
+    return Data(rows._replace(X=X).keeping(x == x if gaps.value else None))
 
 
-@Kernel
+def _attempt_with(x: Array, rows: Rows, method: Method, gaps: Constant) -> Attempt:
+    return attempt_fit(_with(x, rows, method, gaps), method, Constant(_test_of_last))
+
+
+def _exact_with(x: Array, rows: Rows, method: Method, gaps: Constant) -> CandidateTests:
+    return exact_fit(_with(x, rows, method, gaps), method, Constant(_test_of_last))
+
+
+def _test_of_last(data: Data, solution: Solution, method: Method) -> CandidateTests:
+    return _last_term(conclude(data, solution, method))
+
+
+@portable
 def _paired(features: Features) -> Features:
     """The last of the pairs counts the rows."""
     pairs = with_constant(outer_products(features.columns), 1.0, last=True)
@@ -207,61 +171,63 @@ def _paired(features: Features) -> Features:
 
 def _on_own_rows(sums: ColumnSums, null: Null) -> tuple[Array, Null]:
     """The candidate's products and the null model, once the basis is orthonormal on its rows."""
-    gram, cross = symmetric(sums.pairs[:-1]), sums.moments.cross
-    limit = tolerated_amplification(gram)
+    gram = symmetric(sums.pairs[:-1])
     swept, change = _straightened(gram, 0)
-    ss_total = swept.pivots[-1]
+    ss_total, tally = swept.pivots[-1], sums.tally or Tally.from_floats(sums.pairs[-1])
     # The products that follow lose digits with the square of what the basis is stretched by.
-    sound = (jnp.sum(change**2, axis=0)[:-1] < 16) & (swept.usable[:-1] == null.spanned)
-    nobs = (sums.tally or tally_of(sums.pairs[-1])).nobs
-    exact = nobs.astype(gram.dtype) * epsilon(gram) < 1
-    summary = null.summary._replace(ss_total=ss_total, nobs=null.summary.nobs - null.nobs + nobs)
-    reliable = null.reliable & sound.all() & exact & (gram[-1, -1] < limit**0.5 * ss_total)
-    return cross @ change, null._replace(summary=summary, nobs=nobs, reliable=reliable)
+    sound = ((change**2).sum(axis=0)[:-1] < 16) & (swept.usable[:-1] == null.spanned)
+    resolved = gram[-1, -1] < tolerated_amplification(gram) ** 0.5 * ss_total
+    summary = null.summary._replace(ss_total=ss_total, nobs=tally.nobs)
+    trusted = null.trusted & sound.all() & tally.is_exact() & resolved
+    return sums.moments.cross @ change, null._replace(summary=summary, trusted=trusted)
 
 
-def _from_sums(sums: ColumnSums, _: None, null: Null, model: Model) -> Findings:
-    cross, square = sums.moments.cross, sums.moments.square
+def _from_sums(column: tuple[ColumnSums, None], null: Null, model: Model) -> Attempt:
+    sums = column[0]
+    cross, square, _ = sums.moments
     if sums.pairs is not None:
         cross, null = _on_own_rows(sums, null)
     base, limit = null.summary, tolerated_amplification(square)
-    own_square = square - jnp.sum(cross[:-1] ** 2)
+    own_square = square - (cross[:-1] ** 2).sum()
     inverse_length = divide(1.0, root(own_square))
     effect = cross[-1] * inverse_length
     slope = effect * inverse_length
     ss_residual = base.ss_total - effect * effect
     # Values whose squares only underflow would still leave products.
-    constant = (square == 0) & jnp.all(cross == 0)
+    constant = (square == 0) & (cross == 0).all()
+    # What is left of a candidate must be far more than rounding in its uncentred values.
+    rounding = max(limit * epsilon(square), 16 * max(model.resolution, default=0))
+    uncentred = square + sums.shift**2 * null.mass * model.intercept
     resolved = (
         is_moderate(square)
         & (square <= limit * own_square)
         & (base.ss_total + slope * slope * square <= limit * ss_residual)
-        & ((limit * epsilon(square) * sums.shift * model.intercept) ** 2 * null.mass < own_square)
+        & (rounding**2 * uncentred < own_square)
     )
-    settled = null.reliable & (constant | resolved)
+    zero = namespace(slope).zeros(1, model.real)
     summary = base._replace(
-        geometry=Geometry(base.constant, inverse_length[None, None], constant[None]),
+        geometry=Geometry(zero, inverse_length[None, None], constant[None]),
         coef=slope[None] / base.scale,
-        level=jnp.zeros_like(slope),
+        level=zero[0],
         effects=effect[None],
+        constant=zero,
         ss_residual=ss_residual,
-        status=base.status | flag(~settled & ~has(base.status, FATAL), UNFINISHED),
     )
-    return _last_term(statistics(summary))._replace(nobs=null.nobs)
+    trusted = null.trusted & (constant | resolved) | has(base.status, FATAL)
+    return Attempt(_last_term(statistics(summary)), trusted)
 
 
-def _last_term(fit: Estimate) -> Findings:
+def _last_term(fit: Estimate) -> CandidateTests:
     """Trouble with the covariates' own coefficients does not concern the candidate."""
-    aliased, effect = fit.geometry.aliased[-1], fit.effects[-1]
-    df = fit.df_resid.astype(effect.dtype)
+    xp, aliased, effect = namespace(fit), fit.geometry.aliased[-1], fit.effects[-1]
     others = (
         flag(~aliased, Status.ALIASED)
         | flag(fit.se[-1] == fit.se[-1], Status.UNDEFINED_SE | Status.NEGATIVE_VARIANCE)
         | int(Status.UNDEFINED_F)
     )
-    undefined = aliased | jnp.isnan(fit.r2) | ((fit.sigma == 0) & (effect == 0))
-    left = jnp.where(undefined, 1, fit.sigma) * root(df)
-    return Findings(
+    undefined = aliased | xp.isnan(fit.r2) | ((fit.sigma == 0) & (effect == 0))
+    left = where(undefined, 1, fit.sigma) * root(fit.df_resid.astype(effect.dtype))
+    return CandidateTests(
         coef=fit.coef[-1],
         se=fit.se[-1],
         t=fit.t[-1],
@@ -270,6 +236,6 @@ def _last_term(fit: Estimate) -> Findings:
         df_resid=fit.df_resid,
         ss_residual=fit.ss_residual,
         sigma=fit.sigma,
-        partial_r2=blank(undefined, divide(effect, jnp.hypot(effect, left)) ** 2),
+        partial_r2=blank(undefined, divide(effect, xp.hypot(effect, left)) ** 2),
         status=fit.status & ~others,
     )

@@ -1,78 +1,57 @@
 """Fits of models stacked along leading axes, sharing a factorisation wherever they share X."""
 
 import math
-from dataclasses import replace
 
 import jax
 
-from regrax.core.arrays import Array, Tree, leaves, namespace
-from regrax.core.batching import Batched, Shape, over_long_models, over_models
-from regrax.core.chunking import Work, bytes_per_item, map_chunks
-from regrax.core.design import Design
-from regrax.core.rows import Data
-from regrax.core.solve import solve
-from regrax.core.staging import rearrangement
-from regrax.core.statistics import Estimate, geometry_of
-from regrax.many.method import Method, fit_one
-from regrax.many.single import fit_single
+from regrax.backend.arrays import Array, Tree, namespace
+from regrax.fit.rows import Data, Origins
+from regrax.fit.statistics import Estimate
+from regrax.inference.covariance import Method
+from regrax.many.models import ESTIMATE, map_fits
+from regrax.many.outcomes import fit_outcomes, without_nan
+from regrax.runtime.batching import Batched, Shape, map_long_models
+from regrax.runtime.programs import portable
+from regrax.runtime.work import Schedule
 
 
-def fit_stacked(data: Data, method: Method) -> Estimate:
-    X, *vectors = leaves(data.rows)
-    if X.ndim == 2 and all(vector.ndim == 1 for vector in vectors):
-        return fit_single(data, method)
-    batch = Batched(data, data.ranks())
-    shape = batch.shape()
-    designs = data._replace(rows=data.rows._replace(y=None), y_origin=None)
+def fit_stacked(
+    data: Data, method: Method, schedule: Schedule, skips_nan: bool = False
+) -> Estimate:
+    """With `skips_nan`, a batch whose y has no mask yet for its own gaps."""
+    if data.is_one_model():
+        return map_fits(ESTIMATE, data, method, schedule)
+    shape = Batched(data, data.ranks()).shape()
+    if len(shape) == 1:
+        return fit_outcomes(data, method, schedule, skips_nan)
+    data = without_nan(data) if skips_nan else data
+    designs = Data(data.rows._replace(y=None), Origins(data.origins.x))
     design_shape = Batched(designs, designs.ranks()).shape()
     design_shape = (1,) * (len(shape) - len(design_shape)) + design_shape
     if math.prod(design_shape) == math.prod(shape):
-        return over_models(fit_one, batch, method, schedule=method.schedule)
+        return map_fits(ESTIMATE, data, method, schedule)
 
     # Axes along which only y varies are moved last and flattened.
     own = tuple(axis for axis, size in enumerate(shape) if design_shape[axis] != size)
-    responses = _gather_responses((data.rows.y, data.y_origin), shape=shape, axes=own)
-    ranks = designs.ranks() + [2] + [1] * (data.y_origin is not None)
+    responses = _gather_responses((data.rows.y, data.origins.y), shape=shape, axes=own)
+    ranks = designs.ranks() + [2] + [1] * (data.origins.y is not None)
     groups = Batched((designs, responses), ranks)
-    grouped = over_long_models(
-        _fit_responses,
-        groups,
-        lambda inner: (replace(method, schedule=inner),),
-        groups.model_bytes(),
-        method.schedule,
+    grouped = map_long_models(
+        _fit_responses, groups, method, model_bytes=groups.model_bytes(), schedule=schedule
     )
     return _scatter_responses(grouped, shape=shape, axes=own)
 
 
 def _fit_responses(
-    group: tuple[Data, tuple[Array, Array]], method: Method, *, refine: bool | None
+    group: tuple[Data, tuple[Array, Array]], method: Method, schedule: Schedule
 ) -> Estimate:
-    data, responses = group
-    design = solve(data.rows, method.model, refine=refine is not False).design
-    k = data.rows.X.shape[1]
-    size = bytes_per_item(responses) * (1 if method.covariance is None else k + 2)
-    work = Work(len(responses[0]), size, method.schedule, efficient_step=4 * (k + 1))
-    estimates = map_chunks(
-        _fit_response_chunk, work, responses, data, design, method, refine=refine
-    )
-    return estimates._replace(geometry=geometry_of(design, method.model, data.x_origin))
-
-
-def _fit_response_chunk(
-    _positions: Array, responses: Tree, data: Data, design: Design, method: Method, *, refine: bool
-) -> Estimate:
-    def fit(y: Array, y_origin: Array) -> Estimate:
-        model = data._replace(rows=data.rows._replace(y=y), y_origin=y_origin)
-        return fit_one(model, method, design, refine=refine)._replace(geometry=None)
-
-    return jax.vmap(fit)(*responses)
+    (rows, origins), (y, y_origin) = group
+    return fit_outcomes(Data(rows._replace(y=y), origins._replace(y=y_origin)), method, schedule)
 
 
 def _gather_responses(responses: Tree, *, shape: Shape, axes: Shape) -> Tree:
     def gather(leaf: Array, rank: int) -> Array:
         xp, core = namespace(leaf), leaf.shape[leaf.ndim - rank :]
-        if leaf.ndim - rank == len(shape) == 1:
-            return leaf
         leading = (1,) * (len(shape) + rank - leaf.ndim) + leaf.shape[: leaf.ndim - rank]
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(leading))
         last = range(len(shape) - len(axes), len(shape))
@@ -83,17 +62,12 @@ def _gather_responses(responses: Tree, *, shape: Shape, axes: Shape) -> Tree:
     return gather(y, 1), None if origin is None else gather(origin, 0)
 
 
-@rearrangement
+@portable
 def _scatter_responses(grouped: Estimate, *, shape: Shape, axes: Shape) -> Estimate:
     xp, depth = namespace(grouped), grouped.status.ndim
     others = tuple(size for axis, size in enumerate(shape) if axis not in axes)
     moved = others + tuple(shape[axis] for axis in axes)
-
-    def scatter(leaf: Array) -> Array:
-        last = tuple(range(len(others), len(shape)))
-        return xp.moveaxis(leaf.reshape(moved + leaf.shape[depth:]), last, axes)
-
-    geometry = jax.tree.map(
-        lambda leaf: xp.broadcast_to(leaf, shape + leaf.shape[depth - 1 :]), grouped.geometry
+    last = tuple(range(len(others), len(shape)))
+    return jax.tree.map(
+        lambda leaf: xp.moveaxis(leaf.reshape(moved + leaf.shape[depth:]), last, axes), grouped
     )
-    return jax.tree.map(scatter, grouped._replace(geometry=None))._replace(geometry=geometry)

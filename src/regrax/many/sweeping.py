@@ -1,6 +1,6 @@
 """Very many subsets at once by the sweep operator, with the models along the last axis.
 
-Unlike `core.elimination`, this keeps only the diagonal of a model's inverse, and works on the
+Unlike `linalg.elimination`, this keeps only the diagonal of a model's inverse, and works on the
 model's own columns alone. So neither time nor memory follows the number of columns left out.
 """
 
@@ -12,21 +12,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, Constant, epsilon, root
-from regrax.core.chunking import Work, map_chunks
-from regrax.core.design import is_moderate, tolerated_amplification
-from regrax.core.moments import Model
-from regrax.core.rows import Data, products
-from regrax.core.staging import Kernel
-from regrax.core.statistics import Summary
-from regrax.core.status import UNFINISHED, flag
-from regrax.many.factor import Factor, factor_columns
+from regrax.backend.arrays import (
+    Array,
+    Attempt,
+    Constant,
+    entry_at,
+    epsilon,
+    namespace,
+    root,
+    where,
+)
+from regrax.fit.design import is_moderate, tolerated_amplification
+from regrax.fit.factor import Factor, factor_columns
+from regrax.fit.rows import Model, Origins
+from regrax.fit.summary import Summary
+from regrax.linalg.products import gram_of
+from regrax.runtime.mapping import map_chunks
+from regrax.runtime.placement import is_traced
+from regrax.runtime.work import Work
 
 _FEWEST_LANES = 16
+# Subsets are solved in classes of similar size once the arithmetic saved repays compiling each.
+_FEWEST_SORTED_OPERATIONS = 1 << 27
+_WIDTH_QUANTILES = (0.5, 0.9, 1)
+
+
+def sweep_widths(masks: Array) -> tuple[int, ...]:
+    """The sizes of model to compile for. The last holds them all."""
+    if is_traced(masks):
+        return (masks.shape[1],)
+    ranks = np.bincount(np.count_nonzero(masks, axis=1)).cumsum()
+    sorts = len(masks) * len(ranks) ** 3 >= _FEWEST_SORTED_OPERATIONS
+    wanted = np.multiply(_WIDTH_QUANTILES if sorts else [1], len(masks))
+    return tuple(np.unique(np.maximum(np.searchsorted(ranks, wanted), 1)).tolist())
 
 
 class Spreads(NamedTuple):
-    """All of a `Geometry` that classical statistics need."""
+    """The `Coordinates` of classical fits that keep no basis: only their lengths matter."""
 
     # Each coefficient's standard error over sigma.
     lengths: Array
@@ -53,21 +75,24 @@ class Bordered(NamedTuple):
     floors: Array
 
 
-@Kernel
-def bordered(factor: Factor, origins: Data, model: Model) -> Bordered:
-    first = factor.triangle[0]
+def bordered(factor: Factor, origins: Origins, model: Model) -> Bordered:
+    xp, first = namespace(factor, origins), factor.triangle[0]
     mass, means = first[0] ** 2, factor.shift + first[1:] / first[0]
     if model.intercept:
         columns = factor.triangle[1:, 1:].T
-        x_origin, y_origin = (0 if x is None else x for x in (origins.x_origin, origins.y_origin))
-        border = jnp.append(means.at[:-1].add(x_origin).at[-1].add(y_origin), -1 / mass)
+        x_origin, y_origin = (0 if x is None else x for x in origins)
+        border = xp.concatenate([means[:-1] + x_origin, means[-1:] + y_origin, -1 / mass[None]])
     else:
-        columns = jnp.delete(factor_columns(factor, model), np.array([-3, -1]), axis=0)
-        border = jnp.append(means * mass, mass)
-    matrix = jnp.pad(products(columns, columns), (0, 1)).at[-1].set(border).at[:, -1].set(border)
-    margin = tolerated_amplification(matrix) * epsilon(matrix)
-    floors = jnp.where(is_moderate(jnp.diagonal(matrix)[:-1]), (margin * means) ** 2 * mass, np.inf)
-    return Bordered(matrix, floors)
+        columns = xp.delete(factor_columns(factor, model), np.array([-3, -1]), axis=0)
+        border = xp.append(means * mass, mass)
+    gram = gram_of(columns)
+    matrix = xp.block([[gram, border[:-1, None]], [border[None]]])
+    limit, squares = tolerated_amplification(matrix), gram.diagonal()
+    floors = (limit * epsilon(matrix) * means) ** 2 * mass
+    if model.resolution:
+        stored = 16 * np.array([*model.resolution, 0], model.real)
+        floors = xp.maximum(floors, stored**2 * (squares + means**2 * mass))
+    return Bordered(matrix, where(is_moderate(squares), floors, np.inf))
 
 
 class _Swept(NamedTuple):
@@ -80,13 +105,13 @@ class _Swept(NamedTuple):
     corner: Array
     ss_residual: Array
     explained: Array
-    settled: Array
+    trusted: Array
 
 
 def swept(
     masks: Array, shared: Bordered, factor: Factor, model: Model, widths: tuple[int, ...]
-) -> Summary:
-    """Summaries for (m, k) masks. Those that one elimination cannot settle are UNFINISHED.
+) -> Attempt:
+    """Summaries for (m, k) masks.
 
     Models of similar size are swept together, in the narrowest of `widths` that holds them.
     """
@@ -101,23 +126,23 @@ def swept(
     cells = jnp.full((m, widths[-1] + 1), k + 2, np.int32).at[back[:, None], slots]
     index = cells.set(jnp.arange(k, dtype=np.int32), mode="promise_in_bounds")[:, :-1]
     work = Work(m, real.itemsize * (widths[-1] + 2) ** 2, efficient_step=_FEWEST_LANES)
-    found = map_chunks(_sweep_alike, work, index, shared, Constant(widths), refine=False)
+    found = map_chunks(_sweep_alike, work, index, shared, Constant(widths))
 
     def by_column(values: Array) -> Array:
         return _at(values.ravel(), back[:, None] * widths[-1] + jnp.maximum(counts - 1, 0))
 
     coef, variances, aliased = by_column(found.slopes), by_column(found.variances), ~masks
     found = jax.tree.map(lambda x: _at(x, back), found._replace(slopes=None, variances=None))
-    settled = found.settled
+    trusted = found.trusted
     if model.intercept:
         coef = jnp.concatenate([found.level[:, None], coef], axis=1)
         variances = jnp.concatenate([-found.corner[:, None], variances], axis=1)
         aliased = jnp.pad(aliased, ((0, 0), (1, 0)))
     else:
-        settled &= tolerated_amplification(coef) * found.corner > shared.matrix[-1, -1]
+        trusted &= tolerated_amplification(coef) * found.corner > shared.matrix[-1, -1]
     zero = jnp.zeros(m, real)
-    return Summary(
-        geometry=Spreads(root(variances), aliased, jnp.zeros((m, 0), real)),  # type: ignore[arg-type]
+    summaries = Summary(
+        geometry=Spreads(root(variances), aliased, jnp.zeros((m, 0), real)),
         coef=coef,
         level=zero,
         effects=jnp.stack([zero, root(found.explained)], axis=1),
@@ -128,13 +153,13 @@ def swept(
         ss_rounding=zero,
         nobs=jnp.full(m, factor.tally.nobs),
         log_weights=zero + factor.tally.log_weights,
-        status=factor.status | flag(~settled, UNFINISHED),
+        status=jnp.full(m, factor.status),
+        df_absorbed=jnp.zeros(m, factor.tally.nobs.dtype),
     )
+    return Attempt(summaries, trusted | (factor.status != 0))
 
 
-def _sweep_alike(
-    _: Array, index: Array, shared: Bordered, widths: Constant, *, refine: bool
-) -> _Swept:
+def _sweep_alike(_: Array, index: Array, shared: Bordered, widths: Constant) -> _Swept:
     """`index` has each model's columns, (m, slots)."""
     k, index = len(shared.floors) - 1, index.T
     used = index < k
@@ -149,10 +174,10 @@ def _sweep_alike(
     floors = _at(jnp.maximum(jnp.diagonal(table) / limit, jnp.pad(shared.floors, (0, 2))), index)
     sound = (variances > 0) & (variances * floors < 1)
     ingredients = table[k, k] + jnp.sum(slopes * slopes * squares, axis=0)
-    settled = jnp.all(sound | ~used, axis=0) & (ingredients <= limit * ss_residual)
-    settled &= ss_residual > shared.floors[-1]
+    trusted = jnp.all(sound | ~used, axis=0) & (ingredients <= limit * ss_residual)
+    trusted &= ss_residual > shared.floors[-1]
     return _Swept(
-        slopes.T, variances.T, border[1, 0], border[1, 1], ss_residual, explained, settled
+        slopes.T, variances.T, border[1, 0], border[1, 1], ss_residual, explained, trusted
     )
 
 
@@ -162,8 +187,8 @@ def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Arra
     index = jnp.concatenate([index[:width], jnp.full((2, m), np.array([[k], [k + 1]]), np.int32)])
 
     def pivot_row(tableau: Array, j: Array) -> tuple[Array, Array]:
-        row = _row(tableau, j)
-        inverse = jnp.where(_row(index, j) < k, 1 / _row(row, j), 0)
+        row = entry_at(tableau, j)
+        inverse = jnp.where(entry_at(index, j) < k, 1 / entry_at(row, j), 0)
         row = jnp.where(position == j, -1, row)
         return row, row * inverse
 
@@ -182,10 +207,6 @@ def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Arra
     padding = (0, slots - width), (0, 0)
     slopes, variances = jnp.pad(tableau[width, :width], padding), jnp.pad(variances, padding)
     return slopes, variances, tableau[width:, width:], explained
-
-
-def _row(array: Array, j: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, j, keepdims=False, allow_negative_indices=False)
 
 
 def _at(array: Array, index: Array) -> Array:

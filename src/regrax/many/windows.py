@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from regrax.core.arrays import Array, Tree, static
-from regrax.core.moments import Model
-from regrax.core.rows import Rows
-from regrax.many.picking import picked
+from regrax.backend.arrays import Array, Tree, static
+from regrax.fit.rows import Model, Rows
 
 _TILE = 16
+# Running totals go through at most this many terms in turn, which keeps their rounding small.
+_RADIX = 64
 
 
 @static
@@ -58,7 +58,7 @@ class Windows:
         return -(-self.n // self.block)
 
     def rows_at(self, rows: Rows, index: Array, wanted: Array = True) -> Rows:
-        return picked(rows, index, wanted & (index >= 0) & (index < self.n))
+        return rows.picked(index, wanted & (index >= 0) & (index < self.n))
 
     def whole(self, rows: Rows, end: Array) -> Rows:
         return self.rows_at(rows, end + 1 - self.length + jnp.arange(self.length))
@@ -76,8 +76,11 @@ class Windows:
         return self.rows_at(rows, tile * self.tile + offsets, wanted)
 
     def beyond_base(self, rows: Rows, end: Array) -> Rows:
+        """The rows of the window that its base lacks. One that expands has no leaving rows."""
         index = end // self.tile * self.tile + jnp.arange(self.tile)
-        return self.rows_at(rows, jnp.where(index <= end, index, index - self.length))
+        entered = index <= end
+        wanted = entered if self.expands else True
+        return self.rows_at(rows, jnp.where(entered, index, index - self.length), wanted)
 
     def parts(self, rows: Rows, tile: Array) -> list[Rows]:
         """A tile's contributions to `bases`."""
@@ -91,17 +94,12 @@ class Windows:
             return leaf.reshape(self.blocks, self.tiles_per_block, *leaf.shape[1:]).swapaxes(0, 1)
 
         entering, *others = jax.tree.map(by_place, parts)
-        join = jax.vmap(join)
         empty = jax.tree.map(lambda x: jnp.zeros_like(x[0]), entering)
         start = jax.tree.map(lambda x: x[0], others[1]) if others else empty
-        bases = lax.scan(lambda total, x: (join(total, x), total), start, entering)[1]
+        bases = _totals_before(join, start, entering)
         if others:
-            bases = lax.scan(
-                lambda total, x: (join(total, x[0]), join(total, x[1])),
-                empty,
-                (others[0], bases),
-                reverse=True,
-            )[1]
+            later = _reversed(_totals_before(join, empty, _reversed(others[0])))
+            bases = jax.vmap(jax.vmap(join))(later, bases)
         return jax.tree.map(
             lambda x: x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: self.tiles],
             bases,
@@ -119,3 +117,31 @@ class Windows:
         X = jnp.where(usable[index, None] & model.intercept, rows.X[index], 0)
         y = jnp.where(usable[index], rows.y[index], 0)
         return lax.stop_gradient((X.astype(model.real), y.astype(model.real)))
+
+
+def _reversed(items: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[::-1], items)
+
+
+def _totals_before(join: Callable[[Tree, Tree], Tree], start: Tree, items: Tree) -> Tree:
+    """For each place along the first axis, `start` joined with all earlier items.
+
+    `join` is for single summaries, and is vectorised over the second axis.
+    """
+
+    def running(start: Tree, items: Tree) -> tuple[Tree, Tree]:
+        return lax.scan(lambda total, x: (jax.vmap(join)(total, x), total), start, items)
+
+    count = len(jax.tree.leaves(items)[0])
+    if count <= _RADIX:
+        return running(start, items)[1]
+
+    def in_runs(leaf: Array) -> Array:
+        padded = jnp.pad(leaf, [(0, -count % _RADIX)] + [(0, 0)] * (leaf.ndim - 1))
+        return padded.reshape(-1, _RADIX, *leaf.shape[1:])
+
+    empty = jax.tree.map(jnp.zeros_like, start)
+    totals, within = jax.vmap(running, (None, 0))(empty, jax.tree.map(in_runs, items))
+    before = _totals_before(join, start, totals)
+    joined = jax.vmap(jax.vmap(jax.vmap(join), (None, 0)))(before, within)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], joined)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.inputs.extras import require
 from regrax.plots.canvas import GUIDE, Axes, axes_for, one_model, plain
 from regrax.results.diagnostics import Influence

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array
-from regrax.core.status import EXPLANATIONS
+from regrax.backend.arrays import Array
+from regrax.fit.status import EXPLANATIONS
 from regrax.report.tables import Table, table
 
 

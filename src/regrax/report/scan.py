@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.report.common import digest, status_notes
 from regrax.report.tables import Report, table
 

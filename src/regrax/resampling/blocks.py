@@ -7,18 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core import random
-from regrax.core.arrays import Array, divide, static
-from regrax.core.contrasts import Robust
-from regrax.core.rows import Rows
-from regrax.inference.autocorrelated import Autocorrelated
-from regrax.inference.clustered import Clustered
-from regrax.inference.heteroskedastic import Heteroskedastic
-from regrax.inference.scores import Covariance
-from regrax.many.paired import outer_products, stored_products
-from regrax.many.sums import symmetric
-from regrax.resampling.sample import Refit, Sample, Totals, reweighted
-from regrax.resampling.scheme import Groups, Resampled, cluster_robust, row_robust
+from regrax.backend.arrays import Array, constant, divide, namespace, static, where
+from regrax.fit.rows import Rows
+from regrax.inference.clustered import Clustered, ClusterSums
+from regrax.inference.covariance import Covariance, Dependence
+from regrax.linalg.products import outer_products, symmetric
+from regrax.resampling import random
+from regrax.resampling.sample import Sample, Totals, reweighted
+from regrax.resampling.scheme import Groups, Resample, Scheme, WrittenOut
+from regrax.runtime.programs import compiled
 
 KINDS = ("circular", "moving", "stationary")
 
@@ -28,11 +25,10 @@ class BlockTables(NamedTuple):
     products: Array
     nobs: Array
     log_weights: Array
-    stored_basis: Array
 
 
 @static
-class Blocks:
+class Blocks(Scheme):
     """The plan is the block length: given here, or else chosen from the data."""
 
     n: int
@@ -55,23 +51,15 @@ class Blocks:
         return min(math.ceil(expected + spare), self.n)
 
     def plan(self, sample: Sample, groups: Groups) -> Array:
+        xp = namespace(sample)
         if self.length is not None:
-            return jnp.asarray(self.length, np.int32)
+            return xp.asarray(self.length, np.int32)[()]
         scores = sample.joint[:-1] * sample.joint[-1]
-        best = automatic_length(lax.stop_gradient(scores), self.kind == "stationary")
-        return jnp.clip(jnp.ceil(jnp.nan_to_num(best)), *self._length_range).astype(np.int32)
+        best = automatic_length(constant(scores), self.kind == "stationary")
+        return xp.clip(xp.ceil(xp.nan_to_num(best)), *self._length_range).astype(np.int32)
 
-    def tables(self, sample: Sample, plan: Array, covariance: Covariance | None) -> BlockTables:
-        def prefixes(values: Array) -> Array:
-            return jnp.cumulative_sum(values, axis=0, include_initial=True)
-
-        by_row = isinstance(covariance, Heteroskedastic)
-        return BlockTables(
-            prefixes(outer_products(sample.joint).T),
-            prefixes(sample.counts.astype(np.int32)),
-            prefixes(sample.counts * sample.log_weights),
-            stored_products(sample.joint[:-1]) if by_row else None,
-        )
+    def tables(self, sample: Sample, plan: Array) -> BlockTables:
+        return _prefix_sums(sample)
 
     def _blocks(self, length: Array, key: Array, index: Array) -> tuple[Array, Array]:
         """Where each block starts in the data, and where it ends in the resample."""
@@ -96,14 +84,8 @@ class Blocks:
         return self._positions(plan, key, index)[0].astype(int)
 
     def resample(
-        self,
-        sample: Sample,
-        plan: Array,
-        tables: BlockTables,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]:
+        self, sample: Sample, plan: Array, tables: BlockTables, key: Array, index: Array
+    ) -> Resample:
         real, n = sample.joint.dtype, self.n
         starts, ends = self._blocks(plan, key, index)
         stops = starts + jnp.diff(ends, prepend=np.int32(0))
@@ -119,35 +101,29 @@ class Blocks:
         gram = symmetric(steps.astype(real) @ tables.products + wraps.sum() * tables.products[n])
         nobs = by_block(tables.nobs)
         refit = reweighted(sample, Totals(gram, nobs.sum(), by_block(tables.log_weights).sum()))
-        if isinstance(covariance, Autocorrelated):
-            # Blocks are independent in a resample, so they act as its clusters.
-            scores = by_block(symmetric(tables.products)[:, :-1] @ refit.residualiser)
-            return refit, cluster_robust(self._by_block, refit, sample, scores, None, nobs > 0)
+        scores = by_block(symmetric(tables.products)[:, :-1] @ refit.residualiser)
         counts = (wraps.sum() - jnp.cumsum(steps[:-1], dtype=np.int32)) * sample.counts
         residuals = refit.residualiser @ sample.joint
-        return refit, row_robust(covariance, refit, sample, tables.stored_basis, residuals, counts)
+        return Resample(refit, residuals, counts, ClusterSums(scores, None, nobs))
 
-    @property
-    def _by_block(self) -> Clustered:
-        return Clustered("CR0", (self._most_blocks,))
+    def covariance_within(self, covariance: Covariance) -> Covariance:
+        """Blocks are independent in a resample, so they act as its clusters."""
+        by_block = Clustered("CR0", (self._most_blocks,))
+        return by_block if covariance.dependence is Dependence.TIME else covariance
 
     def written_out(
-        self,
-        rows: Rows,
-        plan: Array,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-        real: Any,
-    ) -> Resampled:
+        self, rows: Rows, plan: Array, key: Array, index: Array, real: Any
+    ) -> WrittenOut:
         positions, block = self._positions(plan, key, index)
-        rows = Rows(*(None if leaf is None else leaf[positions] for leaf in rows))
-        if isinstance(covariance, Autocorrelated):
-            return Resampled(rows._replace(labels=(block,)), self._by_block)
-        return Resampled(rows, covariance)
+        return WrittenOut(rows.picked(positions, None)._replace(labels=(block,)))
 
-    def width(self, n: int) -> int:
-        return n
+
+@compiled
+def _prefix_sums(sample: Sample) -> BlockTables:
+    """By XLA's tree of sums, which keeps more digits than NumPy's running total."""
+    counts = sample.counts
+    terms = outer_products(sample.joint).T, counts.astype(np.int32), counts * sample.log_weights
+    return BlockTables(*(jnp.cumulative_sum(x, axis=0, include_initial=True) for x in terms))
 
 
 def _geometric(mean: Array, means: tuple[int, int], key: Array, index: Array, count: int) -> Array:
@@ -174,18 +150,18 @@ def _geometric(mean: Array, means: tuple[int, int], key: Array, index: Array, co
 
 def automatic_length(series: Array, stationary: bool) -> Array:
     """Politis and White's block length, as Patton corrected it: the longest over (m, n) series."""
-    n = series.shape[1]
+    xp, n = namespace(series), series.shape[1]
     run = max(5, int(math.log10(n)))
     reach = math.ceil(n**0.5) + run
-    spectrum = jnp.fft.rfft(series, n + reach + run)
-    covariances = jnp.fft.irfft(abs(spectrum) ** 2, n + reach + run)[:, : reach + run]
+    spectrum = xp.fft.rfft(series, n + reach + run)
+    covariances = xp.fft.irfft(abs(spectrum) ** 2, n + reach + run)[:, : reach + run]
     correlations = divide(covariances, covariances[:, :1])
     small = abs(correlations) < 2 * (math.log10(n) / n) ** 0.5
     # The last lag before a run of insignificant ones sets the width of a flat-top window.
-    quiet = jnp.stack([small[:, lag + 1 : lag + 1 + reach] for lag in range(run)]).all(axis=0)
-    last = jnp.where(quiet.any(axis=1), jnp.argmax(quiet, axis=1), reach)
-    width = jnp.clip(2 * last, 2, reach).astype(series.dtype)
-    lags = jnp.arange(1, reach + 1, dtype=series.dtype)
-    windowed = jnp.clip(2 - 2 * lags / width[:, None], 0, 1) * correlations[:, 1 : reach + 1]
+    quiet = xp.stack([small[:, lag + 1 : lag + 1 + reach] for lag in range(run)]).all(axis=0)
+    last = where(quiet.any(axis=1), xp.argmax(quiet, axis=1), reach)
+    width = xp.clip(2 * last, 2, reach).astype(series.dtype)
+    lags = xp.arange(1, reach + 1, dtype=series.dtype)
+    windowed = xp.clip(2 - 2 * lags / width[:, None], 0, 1) * correlations[:, 1 : reach + 1]
     ratio = divide(2 * windowed @ lags, 1 + 2 * windowed.sum(axis=1))
-    return jnp.max((ratio**2 * n * (1 if stationary else 1.5)) ** (1 / 3))
+    return xp.max((ratio**2 * n * (1 if stationary else 1.5)) ** (1 / 3))

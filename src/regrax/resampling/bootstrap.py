@@ -4,25 +4,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Tree, blank, namespace, static
-from regrax.core.chunking import Work, map_chunks
-from regrax.core.rows import Data
-from regrax.core.solve import solve
-from regrax.core.staging import Kernel, attempt, rearrangement, revisit, when
-from regrax.core.statistics import Estimate, statistics, summarise
-from regrax.core.status import UNFINISHED, Status, flag
-from regrax.inference.clustered import Clustered
-from regrax.inference.scores import fitted_of
-from regrax.many.method import Method
+from regrax.backend.arrays import Array, Attempt, Constant, Tree, blank, namespace, static
+from regrax.fit.rows import Data
+from regrax.fit.statistics import Estimate, statistics
+from regrax.fit.status import Status, flag
+from regrax.fit.summary import summarise
+from regrax.inference.clustered import ClusterTotals
+from regrax.inference.covariance import Context, Covariance, Dependence, Method
+from regrax.inference.scores import Fitted, Scores
+from regrax.many.models import score_sums, solve
+from regrax.many.rebased import Rebased, stored_products, temporary_width
 from regrax.resampling import intervals
 from regrax.resampling.pairs import LeaveOneOut, Pairs
 from regrax.resampling.sample import Sample, fit_and_sample
-from regrax.resampling.scheme import Groups, Resampled, Scheme
-from regrax.resampling.singular import has_tame_columns, lost_directions
+from regrax.resampling.scheme import Groups, Resample, Scheme
+from regrax.resampling.singular import has_no_outliers, lost_directions
+from regrax.runtime.fallback import fallback, map_at
+from regrax.runtime.mapping import map_items
+from regrax.runtime.programs import compiled, portable
+from regrax.runtime.reducing import sum_items
+from regrax.runtime.work import Schedule, Work, bytes_per_item
 
 # The product with the rows' outer products runs at full speed from about this many resamples.
 _EFFICIENT_STEP = 192
@@ -32,25 +36,27 @@ _EFFICIENT_STEP = 192
 class Job:
     method: Method
     scheme: Scheme
-    count: int
     # A function of the fit, or None for the coefficients.
     statistic: Callable[[Estimate], Array] | None = None
     studentized: bool = False
     accelerated: bool = False
 
-    def work(self, n: int, k: int) -> Work:
-        m, covariance = k + 2, self.method.covariance
-        width = self.scheme.width(n)
-        if isinstance(covariance, Clustered):
-            width = covariance.sizes[0] * (m * m if covariance.needs_grams else m)
-        elif covariance is not None:
-            width = 5 * n // 2
-        size = (width + 3 * m * m) * self.method.model.real.itemsize
-        return Work(self.count, size, self.method.schedule, _EFFICIENT_STEP)
+    @property
+    def covariance(self) -> Covariance | None:
+        """That of each resample."""
+        return self.method.covariance and self.scheme.covariance_within(self.method.covariance)
 
-    def for_kernels(self) -> "Job":
-        """Without what compiled code does not depend on."""
-        return replace(self, method=Method(self.method.model, self.method.covariance), count=0)
+    @property
+    def reads_rows(self) -> bool:
+        """Whether that covariance is made of the rows' own scores."""
+        return self.covariance is not None and self.covariance.dependence is Dependence.NONE
+
+    def work(self, count: int, n: int, k: int, schedule: Schedule) -> Work:
+        p, covariance = k + 1, self.covariance
+        width = max(self.scheme.width(n, p), covariance.resample_width(n, p) if covariance else 0)
+        own_products = temporary_width(p + 1, n) * self.reads_rows
+        size = (width + own_products + 3 * (p + 1) ** 2) * self.method.model.real.itemsize
+        return Work(count, size, schedule, 1 if temporary_width(p + 1, n) else _EFFICIENT_STEP)
 
 
 class Value(NamedTuple):
@@ -65,12 +71,10 @@ class Prepared(NamedTuple):
     sample: Sample
     plan: Tree
     tables: Tree
+    # The outer products of the basis rows, if the covariance reads the rows.
+    stored: Array
     original: Value
     estimate: Array
-
-    @property
-    def status(self) -> Array:
-        return self.original.status
 
 
 class Outcome(NamedTuple):
@@ -90,83 +94,93 @@ class Jackknifed(NamedTuple):
 
 
 def _evaluate(fit: Estimate, job: Job) -> Array:
-    value = fit.coef if job.statistic is None else job.statistic(fit)
-    return jnp.asarray(value).astype(fit.coef.dtype)
+    if job.statistic is None:
+        return fit.coef
+    return jnp.asarray(job.statistic(fit)).astype(fit.coef.dtype)
 
 
-def _value(fit: Estimate, job: Job, status: Array) -> Value:
-    return Value(_evaluate(fit, job).ravel(), fit.se if job.studentized else None, status)
-
-
-@Kernel
-def _prepare(data: Data, groups: Groups, job: Job, *, refine: bool) -> Prepared:
-    fit, sample = fit_and_sample(data, job.method, refine)
-    plan = job.scheme.plan(sample, groups)
-    tables = job.scheme.tables(sample, plan, job.method.covariance)
+def _prepare(data: Data, groups: Groups, job: Job) -> Prepared:
+    fit, sample, plan, tables, stored = _fit_and_tables(data, groups, replace(job, statistic=None))
+    estimate = fit.coef if job.statistic is None else compiled(_evaluate)(fit, job)
     # The overall F is no concern of a bootstrap.
     status = fit.status & ~int(Status.UNDEFINED_F)
-    return Prepared(sample, plan, tables, _value(fit, job, status), _evaluate(fit, job))
+    original = Value(estimate.ravel(), fit.se if job.studentized else None, status)
+    return Prepared(sample, plan, tables, stored, original, estimate)
 
 
-def _resample_chunk(
-    indices: Array,
-    _items: None,
-    data: Data,
-    prepared: Prepared,
-    key: Array,
-    job: Job,
-    *,
-    refine: bool,
-) -> Value:
-    sample, plan, tables, original, _ = prepared
-    scheme, covariance, real = job.scheme, job.method.covariance, job.method.model.real
-
-    def quick(index: Array) -> Value:
-        refit, robust = scheme.resample(sample, plan, tables, key, index, covariance)
-        return _value(statistics(refit.summary, robust), job, flag(refit.doubtful, UNFINISHED))
-
-    def exactly_singular(index: Array) -> Value:
-        refit, robust = scheme.resample(sample, plan, tables, key, index, covariance)
-        unknown, sound = lost_directions(refit, sample, scheme.draws(plan, key, index, real))
-        status = flag(sound, Status.FAILED_RESAMPLES) | flag(~sound, UNFINISHED)
-        return _value(_without(unknown, statistics(refit.summary, robust)), job, status)
-
-    def from_rows(index: Array) -> Value:
-        resampled = scheme.written_out(data.rows, plan, key, index, covariance, real)
-        assert resampled is not None
-        return _fit_written_out(data, resampled, sample, job)
-
-    values = jax.vmap(quick)(indices)
-    if refine and type(scheme) is Pairs and job.statistic is None and real == np.float64:
-        doubtful, no = values.status != 0, jnp.zeros((), bool)
-        tame = when(doubtful.any(), lambda: has_tame_columns(data.rows, sample), no)
-        values = revisit(doubtful & tame, exactly_singular, indices, values)
-    if refine and scheme.can_lose_rank:
-        values = revisit(values.status >= UNFINISHED, from_rows, indices, values)
-    lost = jnp.any(jnp.isnan(values.value) & ~jnp.isnan(original.value), axis=1)
-    return values._replace(status=values.status | flag(lost, Status.FAILED_RESAMPLES))
+@portable
+def _fit_and_tables(data: Data, groups: Groups, job: Job) -> tuple[Tree, ...]:
+    fit, sample = fit_and_sample(data, job.method, groups.clusters)
+    plan = job.scheme.plan(sample, groups)
+    stored = stored_products(sample.joint[:-1]) if job.reads_rows else None
+    return fit, sample, plan, job.scheme.tables(sample, plan), stored
 
 
-def _fit_written_out(data: Data, resampled: Resampled, sample: Sample, job: Job) -> Value:
-    model, aliased = job.method.model, sample.summary.geometry.aliased
-    rows, covariance, copies, fractional = resampled
+def _estimate(resample: Resample, prepared: Prepared, job: Job) -> Estimate:
+    (summary, change), covariance = (resample.refit.summary, resample.refit.change), job.covariance
+    if covariance is None:
+        return statistics(summary)
+    joint, error = prepared.sample.joint, prepared.sample.error
+    if job.reads_rows:
+        basis, counts = Rebased(joint[:-1], prepared.stored, change), resample.counts
+        scores = Scores(basis, resample.residuals, 1.0, counts.astype(joint.dtype), error)
+        sums = covariance.sums(scores, summary)
+    else:
+        assert resample.clusters is not None
+        sums = ClusterTotals([resample.clusters.rebased(change)])
+    return covariance.estimate(sums, Context(summary, error, sum_items))
+
+
+def _value(fit: Estimate, prepared: Prepared, job: Job, lost_rank: Array = False) -> Value:
+    value = _evaluate(fit, job).ravel()
+    failed = lost_rank | (jnp.isnan(value) & ~jnp.isnan(prepared.original.value)).any()
+    return Value(value, fit.se if job.studentized else None, flag(failed, Status.FAILED_RESAMPLES))
+
+
+def _resample(index: Array, prepared: Prepared, key: Array, job: Job) -> Resample:
+    return job.scheme.resample(prepared.sample, prepared.plan, prepared.tables, key, index)
+
+
+def _attempt(index: Array, prepared: Prepared, key: Array, job: Job) -> Attempt:
+    resample = _resample(index, prepared, key, job)
+    return Attempt(
+        _value(_estimate(resample, prepared, job), prepared, job), resample.refit.trusted
+    )
+
+
+def _singular_attempt(index: Array, prepared: Prepared, key: Array, job: Job) -> Attempt:
+    """Trusted if the resample is exactly singular, as when a rare category is not drawn."""
+    resample = _resample(index, prepared, key, job)
+    unknown, sound = lost_directions(resample.refit, prepared.sample, resample.counts)
+    fit = _without(unknown, _estimate(resample, prepared, job))
+    return Attempt(_value(fit, prepared, job, True), sound)
+
+
+def _from_rows(index: Array, data: Data, prepared: Prepared, key: Array, job: Job) -> Value:
+    sample, model, covariance = prepared.sample, job.method.model, job.covariance
+    rows, copies, fractional = job.scheme.written_out(
+        data.rows, prepared.plan, key, index, model.real
+    )
     # A column that the full fit dropped must not stand in for one that the resample lacks.
+    aliased = sample.summary.geometry.aliased
     rows = rows._replace(X=jnp.where(aliased[int(model.intercept) :], 0, rows.X))
     solved = rows._replace(weights=rows.mass(), frequencies=None) if fractional else rows
-    solution = solve(solved, model, refine=True)
-    summary = summarise(solution, model, data.x_origin, data.y_origin)
+    solution = solve(solved, model)
+    summary = summarise(solution, model, data.origins)
     if fractional:
         log_weights = rows.frequencies @ sample.log_weights
         summary = summary._replace(nobs=sample.summary.nobs, log_weights=log_weights)
-    robust = None
-    if covariance is not None:
-        options = {} if copies is None else {"copies": copies}
-        robust, _ = covariance.robust(rows, fitted_of(solution, model), summary, **options)
-    fit = statistics(summary, robust)
+    if covariance is None:
+        fit = statistics(summary)
+    else:
+        fitted = Fitted.of(solution, model)
+        sums = score_sums(rows, fitted, summary, covariance)
+        if copies is not None and not job.reads_rows:
+            sums = ClusterTotals([sums.ways[0].per_copy(copies)])
+        fit = covariance.estimate(sums, Context(summary, fitted.error, sum_items))
     each = fit.geometry.shifted(jnp.eye(len(aliased), dtype=model.real))
     unknown = ~fit.geometry.estimable(each, among=~aliased)
-    lost_rank = jnp.any(fit.geometry.aliased & ~aliased)
-    return _value(_without(unknown, fit), job, flag(lost_rank, Status.FAILED_RESAMPLES))
+    return _value(_without(unknown, fit), prepared, job, (fit.geometry.aliased & ~aliased).any())
 
 
 def _without(unknown: Array, fit: Estimate) -> Estimate:
@@ -175,66 +189,75 @@ def _without(unknown: Array, fit: Estimate) -> Estimate:
     )
 
 
-def _prepared(data: Data, groups: Groups, job: Job, refine: bool | None) -> Prepared:
-    if refine is None:
-        return attempt(_prepare, data, groups, job.for_kernels())
-    return _prepare(data, groups, job.for_kernels(), refine=refine)
+def _values(
+    data: Data, prepared: Prepared, key: Array, job: Job, count: int, schedule: Schedule
+) -> Value:
+    (n, k), shared = data.rows.X.shape, (prepared, key, job)
+    work = job.work(count, n, k, schedule)
+    attempts = map_items(_attempt, work, None, *shared)
+    if not job.scheme.can_lose_rank:
+        return attempts.result
 
+    def as_singular(indices: Array, no_outliers: Array) -> Attempt:
+        values, sound = map_at(indices, _singular_attempt, work, None, *shared)
+        return Attempt(values, sound & no_outliers)
 
-def _resample(data: Data, prepared: Prepared, key: Array, job: Job, refine: bool | None) -> Value:
-    work = job.work(*data.rows.X.shape)
-    shared = (data, prepared, key, job.for_kernels())
-    return map_chunks(_resample_chunk, work, None, *shared, refine=refine)
+    if job.scheme.draws_counts and job.statistic is None and job.method.model.real == np.float64:
+        attempts = fallback(
+            Attempt(attempts, attempts.trusted),
+            as_singular,
+            lambda: (portable(has_no_outliers)(data.rows, prepared.sample),),
+        )
+    refits = Work(count, 2 * n * bytes_per_item(data.rows))
+    return fallback(attempts, lambda at: map_at(at, _from_rows, refits, None, data, *shared))
 
 
 def _leave_one_out(
-    data: Data, prepared: Prepared, job: Job, count: int, refine: bool | None
+    data: Data, prepared: Prepared, job: Job, count: int, schedule: Schedule
 ) -> Value:
     assert isinstance(job.scheme, Pairs)
-    scheme = LeaveOneOut(job.scheme.layout)
-    job = replace(job, scheme=scheme, count=count, studentized=False)
-    return _resample(data, prepared, None, job, refine)
+    job = replace(job, scheme=LeaveOneOut(job.scheme.layout), studentized=False)
+    return _values(data, prepared, None, job, count, schedule)
 
 
 def bootstrap_one(
-    model: tuple[Data, Groups], key: Array, job: Job, *, refine: bool | None
+    model: tuple[Data, Groups], key: Array, job: Job, count: Constant, schedule: Schedule
 ) -> Outcome:
     data, groups = model
-    prepared = _prepared(data, groups, job, refine)
-    values = _resample(data, prepared, key, job, refine)
-    n_failed, status = _tally(values.status, prepared.status)
-    acceleration = None
+    prepared = _prepare(data, groups, job)
+    original, acceleration = prepared.original, None
+    values = _values(data, prepared, key, job, count.value, schedule)
+    n_failed, status = _tally(values.status, original.status)
     if job.accelerated:
         units = prepared.plan
-        left_out = _leave_one_out(data, prepared, job, len(units.counts), refine)
+        left_out = _leave_one_out(data, prepared, job, len(units.counts), schedule)
         n_strata = getattr(job.scheme, "n_strata", 0)
         acceleration = intervals.acceleration(
             left_out.value, units.counts, units.strata, n_strata=n_strata
         )
-        status = status | _tally(left_out.status, status)[1] & UNFINISHED
-    original = prepared.original
     replicates = intervals.Replicates(
         original.value, values.value, original.se, values.se, acceleration
     )
     if job.studentized or job.accelerated:
-        fallback = intervals.needs_fallback(replicates) & (original.value == original.value)
-        status = status | flag(fallback.any(), Status.INTERVAL_FALLBACK)
+        undefined = intervals.needs_fallback(replicates) & (original.value == original.value)
+        status = status | flag(undefined.any(), Status.INTERVAL_FALLBACK)
     return Outcome(prepared.estimate, replicates, n_failed, key, prepared.plan, status)
 
 
-@rearrangement
+@portable
 def _tally(statuses: Array, status: Array) -> tuple[Array, Array]:
-    n_failed = namespace(statuses).count_nonzero(statuses & int(Status.FAILED_RESAMPLES))
-    unfinished = flag(statuses.max() >= UNFINISHED, UNFINISHED)
-    failed = flag(n_failed > 0, Status.FAILED_RESAMPLES)
-    return namespace(statuses).asarray(n_failed)[()], status | unfinished | failed
+    xp = namespace(statuses)
+    n_failed = xp.asarray(xp.count_nonzero(statuses))[()]
+    return n_failed, status | flag(n_failed > 0, Status.FAILED_RESAMPLES)
 
 
-def jackknife_one(model: tuple[Data, Groups], job: Job, *, refine: bool | None) -> Jackknifed:
+def jackknife_one(
+    model: tuple[Data, Groups], job: Job, count: Constant, schedule: Schedule
+) -> Jackknifed:
     data, groups = model
-    prepared = _prepared(data, groups, job, refine)
-    left_out = _leave_one_out(data, prepared, job, job.count, refine)
-    counts = prepared.plan.counts[: job.count]
-    _, status = _tally(left_out.status * (counts > 0), prepared.status)
+    prepared = _prepare(data, groups, job)
+    left_out = _leave_one_out(data, prepared, job, count.value, schedule)
+    counts = prepared.plan.counts[: count.value]
+    _, status = _tally(left_out.status * (counts > 0), prepared.original.status)
     values = blank((counts == 0)[:, None], left_out.value)
     return Jackknifed(prepared.estimate, values, counts, status)

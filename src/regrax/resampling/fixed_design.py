@@ -3,32 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core import random
-from regrax.core.arrays import Array, divide, root, static
-from regrax.core.contrasts import Robust
-from regrax.inference.clustered import Clustered
-from regrax.inference.scores import Covariance
-from regrax.many.paired import stored_products
+from regrax.backend.arrays import Array, divide, root, segment_sum, static, where
+from regrax.inference.clustered import ClusterSums
+from regrax.resampling import random
 from regrax.resampling.multipliers import leading_multipliers, multipliers
-from regrax.resampling.sample import Refit, Sample, perturbed
-from regrax.resampling.scheme import Groups, cluster_grams, cluster_robust, row_robust
+from regrax.resampling.sample import Sample, perturbed
+from regrax.resampling.scheme import Groups, Resample, Scheme, cluster_grams
 from regrax.resampling.slots import Layout, Slots, slots_of
 
 
-class RowTables(NamedTuple):
-    # Residuals over √(1 - leverage), which gives them the variance of the errors.
-    adjusted: Array
-    stored_basis: Array
-
-
-def _row_tables(sample: Sample, covariance: Covariance | None) -> RowTables:
+def _adjusted_residuals(sample: Sample) -> Array:
+    """Residuals over √(1 - leverage), which gives them the variance of the errors."""
     slack, informative = sample.slack()
-    adjusted = jnp.where(informative, divide(sample.joint[-1], root(slack)), 0)
-    return RowTables(adjusted, None if covariance is None else stored_products(sample.joint[:-1]))
+    return where(informative, divide(sample.joint[-1], root(slack)), 0)
 
 
 def _sums_by_row(slots: Slots, values: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -47,13 +37,7 @@ def _sums_by_row(slots: Slots, values: Callable[[Array], Array]) -> tuple[Array,
     return slots.accumulate(term)
 
 
-def _with_errors(
-    sample: Sample,
-    layout: Layout,
-    stored: Array,
-    sums: tuple[Array, Array],
-    covariance: Covariance | None,
-) -> tuple[Refit, Robust | None]:
+def _with_errors(sample: Sample, layout: Layout, sums: tuple[Array, Array]) -> Resample:
     """`sums` are the errors and their squares, each added up over a row's copies."""
     errors, squares = sums
     step = sample.joint[:-1] @ errors
@@ -63,8 +47,7 @@ def _with_errors(
         residuals = errors - fitted
     else:
         residuals = root(divide(squares - 2 * errors * fitted, sample.counts) + fitted**2)
-    residuals *= sample.residual_length
-    return refit, row_robust(covariance, refit, sample, stored, residuals, sample.counts)
+    return Resample(refit, residuals * sample.residual_length, sample.counts)
 
 
 def _shown(slots: Slots, values: Callable[[Array], Array], absent: Any) -> Array:
@@ -84,41 +67,26 @@ def _shown(slots: Slots, values: Callable[[Array], Array], absent: Any) -> Array
     return jnp.full_like(drawn, absent).at[places].set(drawn, mode="drop")
 
 
-class _FixedDesign:
-    can_lose_rank = False
-
-    def written_out(self, *_: Any) -> None:
-        return None
-
-    def width(self, n: int) -> int:
-        return n
-
-
 class ResidualPlan(NamedTuple):
     rows: Slots
     pool: Slots
 
 
 @static
-class Residual(_FixedDesign):
+class Residual(Scheme):
     layout: Layout
 
     def plan(self, sample: Sample, groups: Groups) -> ResidualPlan:
         layout = self.layout
         pool = Layout(layout.size, layout.capacity, False, layout.is_unrepeated)
-        informative = jnp.where(sample.slack()[1], sample.counts, 0)
+        informative = where(sample.slack()[1], sample.counts, 0)
         return ResidualPlan(slots_of(layout, sample.counts), slots_of(pool, informative))
 
-    def tables(
-        self, sample: Sample, plan: ResidualPlan, covariance: Covariance | None
-    ) -> RowTables:
-        tables = _row_tables(sample, covariance)
-        counts = jnp.where(sample.slack()[1], sample.counts, 0)
-        centred = tables.adjusted - divide(counts @ tables.adjusted, counts.sum())
+    def tables(self, sample: Sample, plan: ResidualPlan) -> Array:
+        adjusted, counts = _adjusted_residuals(sample), where(sample.slack()[1], sample.counts, 0)
+        centred = adjusted - divide(counts @ adjusted, counts.sum())
         # In slot order, a draw needs one look-up instead of two.
-        return tables._replace(
-            adjusted=centred[plan.pool.owners] if plan.pool.is_single else centred
-        )
+        return centred[plan.pool.owners] if plan.pool.is_single else centred
 
     def draws(self, plan: ResidualPlan, key: Array, index: Array, real: Any) -> Array:
         def sources(slots: Array) -> Array:
@@ -127,101 +95,77 @@ class Residual(_FixedDesign):
         return _shown(plan.rows, sources, -1)
 
     def resample(
-        self,
-        sample: Sample,
-        plan: ResidualPlan,
-        tables: RowTables,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]:
+        self, sample: Sample, plan: ResidualPlan, tables: Array, key: Array, index: Array
+    ) -> Resample:
         def errors(slots: Array) -> Array:
             picked = plan.pool.pick_slot(slots, random.threefry(key, index, slots))
             places = picked if plan.pool.is_single else plan.pool.owner(picked)
-            return tables.adjusted.at[places].get(mode="promise_in_bounds")
+            return tables.at[places].get(mode="promise_in_bounds")
 
         sums = _sums_by_row(plan.rows, errors)
-        return _with_errors(sample, self.layout, tables.stored_basis, sums, covariance)
+        return _with_errors(sample, self.layout, sums)
 
 
 @static
-class Wild(_FixedDesign):
+class Wild(Scheme):
     layout: Layout
     kind: str
 
     def plan(self, sample: Sample, groups: Groups) -> Slots:
         return slots_of(self.layout, sample.counts)
 
-    def tables(self, sample: Sample, plan: Slots, covariance: Covariance | None) -> RowTables:
-        return _row_tables(sample, covariance)
+    def tables(self, sample: Sample, plan: Slots) -> Array:
+        return _adjusted_residuals(sample)
 
     def draws(self, plan: Slots, key: Array, index: Array, real: Any) -> Array:
         return _shown(plan, lambda slots: multipliers(self.kind, key, index, slots, real), 0)
 
     def resample(
-        self,
-        sample: Sample,
-        plan: Slots,
-        tables: RowTables,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]:
+        self, sample: Sample, plan: Slots, tables: Array, key: Array, index: Array
+    ) -> Resample:
         def drawn(slots: Array) -> Array:
             if plan.is_single:
                 return leading_multipliers(self.kind, key, index, len(slots), sample.joint.dtype)
             return multipliers(self.kind, key, index, slots, sample.joint.dtype)
 
         total, square = _sums_by_row(plan, drawn)
-        sums = total * tables.adjusted, square * tables.adjusted**2
-        return _with_errors(sample, self.layout, tables.stored_basis, sums, covariance)
+        sums = total * tables, square * tables**2
+        return _with_errors(sample, self.layout, sums)
 
 
 class ClusterTables(NamedTuple):
     grams: Array
-    present: Array
-    stored_basis: Array
+    nobs: Array
 
 
 @static
-class WildCluster(_FixedDesign):
+class WildCluster(Scheme):
     size: int
     kind: str
 
     def plan(self, sample: Sample, groups: Groups) -> Array:
         return groups.clusters
 
-    def tables(self, sample: Sample, plan: Array, covariance: Covariance | None) -> ClusterTables:
-        present = jax.ops.segment_sum(sample.counts, plan, self.size) > 0
-        by_row = covariance is not None and not isinstance(covariance, Clustered)
-        basis = stored_products(sample.joint[:-1]) if by_row else None
-        return ClusterTables(cluster_grams(sample, plan, self.size), present, basis)
+    def tables(self, sample: Sample, plan: Array) -> ClusterTables:
+        nobs = segment_sum(sample.counts, plan, self.size)
+        return ClusterTables(cluster_grams(sample, plan, self.size), nobs)
 
     def draws(self, plan: Array, key: Array, index: Array, real: Any) -> Array:
         return leading_multipliers(self.kind, key, index, self.size, real)[plan]
 
     def resample(
-        self,
-        sample: Sample,
-        plan: Array,
-        tables: ClusterTables,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]:
+        self, sample: Sample, plan: Array, tables: ClusterTables, key: Array, index: Array
+    ) -> Resample:
         drawn = leading_multipliers(self.kind, key, index, self.size, sample.joint.dtype)
         scores = tables.grams[:, :-1, -1]
         step = drawn @ scores
         refit = perturbed(sample, step, drawn**2 @ tables.grams[:, -1, -1])
-        length = sample.residual_length
-        if isinstance(covariance, Clustered):
-            scores = (drawn[:, None] * scores - tables.grams[:, :-1, :-1] @ step) * length
-            return refit, cluster_robust(
-                covariance, refit, sample, scores, tables.grams, tables.present
-            )
+        grams, length = tables.grams[:, :-1, :-1], sample.residual_length
+        clusters = ClusterSums(
+            (drawn[:, None] * scores - grams @ step) * length, grams, tables.nobs
+        )
         residuals = (drawn[plan] * sample.joint[-1] - step @ sample.joint[:-1]) * length
-        stored = tables.stored_basis
-        return refit, row_robust(covariance, refit, sample, stored, residuals, sample.counts)
+        return Resample(refit, residuals, sample.counts, clusters)
 
-    def width(self, n: int) -> int:
+    def width(self, n: int, p: int) -> int:
         return self.size

@@ -13,18 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import (
+from regrax.backend.arrays import (
     Array,
     Tree,
     blank,
     divide,
-    holds_jax,
     length_of,
     namespace,
+    segment_sum,
+    special,
     split_length,
 )
-from regrax.core.distributions import special
-from regrax.core.staging import rearrangement
+from regrax.runtime.placement import holds_jax
+from regrax.runtime.programs import portable
 
 KINDS = ("percentile", "basic", "normal", "bca", "studentized")
 
@@ -52,7 +53,7 @@ class Interval(NamedTuple):
 def _by_cell(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Give `function` replicates with the resamples last, a piece at a time on the host."""
 
-    @rearrangement
+    @portable
     def whole(replicates: Replicates, *args: Any, options: tuple[tuple[str, Any], ...]) -> Tree:
         def last(values: Array) -> Array:
             if values is None or holds_jax(values):
@@ -80,10 +81,6 @@ def _by_cell(function: Callable[..., Tree]) -> Callable[..., Tree]:
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis), *halves)
 
     return pieces
-
-
-def _normal(xp: Any) -> Any:
-    return special() if xp is np else jax.scipy.special
 
 
 def _count(values: Array) -> Array:
@@ -184,7 +181,7 @@ def interval(replicates: Replicates, level: Array, *, kind: str) -> Interval:
         bias, se = _moments(replicates)
         scores = (replicates.values - estimate - bias[..., None]) * divide(1.0, se)[..., None]
         kurtosis = xp.nansum((scores * scores) ** 2, axis=-1) / _count(replicates.values)
-        margins = _normal(xp).ndtri(shares) * se[..., None]
+        margins = special(xp).ndtri(shares) * se[..., None]
         relative = xp.sqrt(xp.maximum(kurtosis - 1, 0) / (4 * _count(replicates.values)))
         return Interval(estimate + margins, abs(margins) * relative[..., None])
     if kind == "bca":
@@ -207,7 +204,7 @@ def interval(replicates: Replicates, level: Array, *, kind: str) -> Interval:
 def _corrected_shares(replicates: Replicates, shares: Array) -> tuple[Array, Array]:
     """BCa's shares, and their variances, which include that of the bias correction."""
     xp = namespace(replicates, shares)
-    normal, fallback = _normal(xp), _needs_fallback(replicates)[..., None]
+    normal, fallback = special(xp), _needs_fallback(replicates)[..., None]
     middle = xp.where(fallback, 0.5, _share_below(replicates)[..., None])
     acceleration = xp.where(fallback, 0, replicates.acceleration[..., None])
     bias = normal.ndtri(middle)
@@ -234,7 +231,7 @@ def band(replicates: Replicates, level: Array, *, studentized: bool) -> Interval
     )
 
 
-@rearrangement
+@portable
 def _band(replicates: Replicates, own: Array, fallback: Array, level: Array) -> Interval:
     xp, count = namespace(replicates, level), replicates.values.shape[-2]
     se = own if replicates.se is None else xp.where(fallback, own, replicates.se)
@@ -257,7 +254,7 @@ def _band(replicates: Replicates, own: Array, fallback: Array, level: Array) -> 
     return Interval(replicates.estimate[..., None] + sides * critical, abs(sides) * error)
 
 
-@rearrangement
+@portable
 def acceleration(left_out: Array, counts: Array, strata: Array, *, n_strata: int) -> Array:
     """A sixth of the skewness of the (units, cells) jackknife values, within any strata."""
     xp, counts = namespace(left_out), counts[:, None]
@@ -266,7 +263,7 @@ def acceleration(left_out: Array, counts: Array, strata: Array, *, n_strata: int
     def within(values: Array) -> Array:
         if strata is None:
             return values.sum(axis=0)
-        return xp.asarray(jax.ops.segment_sum(values, strata, n_strata)[strata])
+        return segment_sum(values, strata, n_strata)[strata]
 
     sizes = within(counts)
     influence = (divide(within(counts * left_out), sizes) - left_out) * divide(sizes - 1, sizes)

@@ -1,27 +1,28 @@
 """Schemes that reweight whole rows or clusters: pairs and Bayesian, and leaving one out."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core import random
-from regrax.core.arrays import Array, divide, static
-from regrax.core.contrasts import Robust
-from regrax.core.rows import Rows
-from regrax.inference.clustered import Clustered
-from regrax.inference.heteroskedastic import Heteroskedastic
-from regrax.inference.scores import Covariance
-from regrax.many.paired import stored_products, weighted_gram
-from regrax.resampling.sample import Refit, Sample, Totals, reweighted
-from regrax.resampling.scheme import (
-    Groups,
-    Resampled,
-    cluster_grams,
-    cluster_robust,
-    row_robust,
+from regrax.backend.arrays import (
+    Array,
+    constant,
+    divide,
+    namespace,
+    segment_sum,
+    static,
+    updated,
+    where,
 )
+from regrax.fit.rows import Rows
+from regrax.inference.clustered import ClusterSums
+from regrax.linalg.products import gram_of
+from regrax.many.rebased import stored_products, temporary_width, weighted_gram
+from regrax.resampling import random
+from regrax.resampling.sample import Sample, Totals, reweighted
+from regrax.resampling.scheme import Groups, Resample, Scheme, WrittenOut, cluster_grams
 from regrax.resampling.slots import Layout, Slots, slots_of
 
 
@@ -45,7 +46,6 @@ class UnitTables(NamedTuple):
     grams: Array
     nobs: Array
     log_weights: Array
-    stored_basis: Array
     whole: Totals
 
     def totals(self, sample: Sample, counts: Array) -> Totals:
@@ -58,37 +58,34 @@ class UnitTables(NamedTuple):
 
 
 @static
-class Pairs:
+class Pairs(Scheme):
     layout: Layout
     n_strata: int = 0
     can_lose_rank = True
+    draws_counts: ClassVar[bool] = True
+    is_fractional: ClassVar[bool] = False
 
     def plan(self, sample: Sample, groups: Groups) -> Units:
-        counts, strata = jax.lax.stop_gradient(sample.counts), groups.strata
-        if groups.clusters is not None:
+        xp, counts, (clusters, strata) = namespace(sample, groups), constant(sample.counts), groups
+        if clusters is not None:
             size = self.layout.size
             if strata is not None:
-                strata = (
-                    jnp.zeros(size, strata.dtype).at[groups.clusters].max(strata * (counts > 0))
-                )
-            counts = jnp.minimum(jax.ops.segment_sum(counts, groups.clusters, size), 1)
-        slots = slots_of(self.layout, counts, strata, self.n_strata)
-        return Units(slots, counts, groups.clusters, strata)
+                places = where(counts > 0, clusters, size)
+                strata = updated(xp.zeros(size + 1, strata.dtype), places, strata)[:size]
+            counts = xp.minimum(segment_sum(counts, clusters, size), 1)
+        return Units(slots_of(self.layout, counts, strata, self.n_strata), counts, clusters, strata)
 
-    def tables(self, sample: Sample, plan: Units, covariance: Covariance | None) -> UnitTables:
-        by_row = isinstance(covariance, Heteroskedastic)
-        basis = stored_products(sample.joint[:-1]) if by_row else None
-        gram = (sample.joint * sample.counts) @ sample.joint.T
-        whole = Totals(gram, sample.summary.nobs, sample.summary.log_weights)
+    def tables(self, sample: Sample, plan: Units) -> UnitTables:
+        summary, size = sample.summary, self.layout.size
+        whole = Totals(gram_of(sample.joint, sample.counts), summary.nobs, summary.log_weights)
         if plan.clusters is None:
-            ones = jnp.ones_like(sample.counts)
-            stored = stored_products(sample.joint)
-            return UnitTables(stored, None, ones, sample.log_weights, basis, whole)
-        size = self.layout.size
-        nobs = jax.ops.segment_sum(sample.counts, plan.clusters, size)
-        log_weights = jax.ops.segment_sum(sample.counts * sample.log_weights, plan.clusters, size)
-        grams = cluster_grams(sample, plan.clusters, size)
-        return UnitTables(None, grams, nobs, log_weights, basis, whole)
+            ones = namespace(sample).ones_like(sample.counts)
+            return UnitTables(stored_products(sample.joint), None, ones, sample.log_weights, whole)
+        nobs = segment_sum(sample.counts, plan.clusters, size)
+        log_weights = segment_sum(sample.counts * sample.log_weights, plan.clusters, size)
+        return UnitTables(
+            None, cluster_grams(sample, plan.clusters, size), nobs, log_weights, whole
+        )
 
     def counts(self, plan: Units, key: Array, index: Array, real: Any) -> Array:
         # Where no unit is repeated, the chance that one is drawn 256 times is below 1e-500.
@@ -108,46 +105,37 @@ class Pairs:
         return counts.astype(int) if jnp.issubdtype(counts.dtype, jnp.integer) else counts
 
     def resample(
-        self,
-        sample: Sample,
-        plan: Units,
-        tables: UnitTables,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]:
+        self, sample: Sample, plan: Units, tables: UnitTables, key: Array, index: Array
+    ) -> Resample:
         counts = self.counts(plan, key, index, sample.joint.dtype)
         refit = reweighted(sample, self.totals(sample, tables, counts, index))
-        if isinstance(covariance, Clustered):
-            scores = tables.grams[:, :-1] @ refit.residualiser
-            return refit, cluster_robust(covariance, refit, sample, scores, tables.grams, counts)
-        if plan.clusters is not None:
-            counts = plan.by_row(counts) * sample.counts
         residuals = refit.residualiser @ sample.joint
-        return refit, row_robust(covariance, refit, sample, tables.stored_basis, residuals, counts)
+        if plan.clusters is None:
+            return Resample(refit, residuals, counts)
+        grams = tables.grams[:, :-1]
+        clusters = ClusterSums(grams @ refit.residualiser, grams[..., :-1], None, counts)
+        return Resample(refit, residuals, plan.by_row(counts) * sample.counts, clusters)
 
     def written_out(
-        self,
-        rows: Rows,
-        plan: Units,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-        real: Any,
-    ) -> Resampled:
+        self, rows: Rows, plan: Units, key: Array, index: Array, real: Any
+    ) -> WrittenOut:
         counts = self.counts(plan, key, index, real).astype(real)
         if plan.clusters is None:
-            return Resampled(rows._replace(frequencies=counts), covariance)
-        rows = rows._replace(frequencies=plan.by_row(counts) * rows.counts(real))
-        return Resampled(rows, covariance, counts if isinstance(covariance, Clustered) else None)
+            return WrittenOut(rows._replace(frequencies=counts), fractional=self.is_fractional)
+        return WrittenOut(
+            rows._replace(frequencies=plan.by_row(counts) * rows.counts(real)), counts
+        )
 
-    def width(self, n: int) -> int:
-        return self.layout.size
+    def width(self, n: int, p: int) -> int:
+        return self.layout.size + temporary_width(p + 1, n) * (self.layout.size == n)
 
 
 @static
 class Bayesian(Pairs):
     """Dirichlet weights, which sum to the number of observations."""
+
+    draws_counts = False
+    is_fractional = True
 
     def counts(self, plan: Units, key: Array, index: Array, real: Any) -> Array:
         def exponentials(slots: Array, filled: Array) -> Array:
@@ -161,18 +149,6 @@ class Bayesian(Pairs):
 
         weights = plan.slots.accumulate(exponentials)
         return weights * divide(jnp.sum(plan.counts), jnp.sum(weights))
-
-    def written_out(
-        self,
-        rows: Rows,
-        plan: Units,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-        real: Any,
-    ) -> Resampled:
-        counts = self.counts(plan, key, index, real)
-        return Resampled(rows._replace(frequencies=counts), covariance, fractional=True)
 
 
 @static
@@ -193,5 +169,5 @@ class LeaveOneOut(Pairs):
             jnp.subtract, tables.whole, Totals(gram, nobs, tables.log_weights[index])
         )
 
-    def width(self, n: int) -> int:
+    def width(self, n: int, p: int) -> int:
         return 0

@@ -6,32 +6,40 @@ permutations one matrix product.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core import random
-from regrax.core.arrays import Array, divide, namespace, root, split_length, static
-from regrax.core.chunking import Schedule, Work, map_chunks, runs_on_cpu
-from regrax.core.design import Design
-from regrax.core.rows import Data, products
-from regrax.core.solve import solve
-from regrax.core.staging import Kernel, attempt, rearrangement
-from regrax.core.statistics import geometry_of, statistics, summarise
-from regrax.core.status import UNFINISHED, flag
-from regrax.inference.scores import fitted_of
-from regrax.many.method import Method
+from regrax.backend.arrays import (
+    Array,
+    Constant,
+    divide,
+    namespace,
+    root,
+    split_length,
+    static,
+    where,
+)
+from regrax.fit.rows import Data, Model
+from regrax.fit.solve import Solution
+from regrax.fit.summary import geometry_of
+from regrax.inference.covariance import Method
+from regrax.inference.scores import Fitted
+from regrax.linalg.products import products
+from regrax.many.models import conclude, design_of_rows, map_fits
+from regrax.resampling import random
 from regrax.resampling.multipliers import multipliers
-from regrax.resampling.tails import extremity, p_value
+from regrax.resampling.p_values import extremity, p_value
+from regrax.runtime.mapping import map_chunks
+from regrax.runtime.profile import profile_of
+from regrax.runtime.programs import portable
+from regrax.runtime.work import Schedule, Work
 
 REARRANGEMENTS = ("permute", "flip", "both")
 
-# A product is this many permuted columns by this many outcomes.
-_CPU_TILE = (256, 512)
-_ACCELERATOR_TILE = (2048, 8192)
 # Each group of permutations returns a count for every outcome.
 _MOST_COUNTS = 1 << 24
 _MOST_BASIS_ENTRIES = 1 << 22
@@ -44,7 +52,6 @@ class PermutationJob:
     count: int
     draws: str
     alternative: str
-    schedule: Schedule = Schedule()
 
 
 class PermutationOutcome(NamedTuple):
@@ -67,64 +74,46 @@ class _Outcomes(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    design: Design
     # An orthonormal basis: first the tested column less its covariates, then the covariates.
     basis: Array
     blocks: Array
-    status: Array
 
 
-@Kernel
-def _design(
-    data: Data, blocks: Array, method: Method, job: PermutationJob, *, refine: bool
-) -> _Columns:
-    rows, model = data.rows, method.model
-    design = solve(rows, model, refine=refine).design
-    p = rows.X.shape[1] + model.intercept
+@portable
+def _columns(data: Data, blocks: Array, model: Model, job: PermutationJob) -> _Columns:
+    xp, rows = namespace(data), data.rows
+    design, p = design_of_rows(rows, model), rows.X.shape[1] + model.intercept
     transform = design.basis(model)[:p, :p]
     counts = rows.counts(model.real)
-    weights = counts if rows.weights is None else jnp.where(counts > 0, rows.weights, 0)
+    weights = counts if rows.weights is None else where(counts > 0, rows.weights, 0)
     q = transform.T @ rows.columns(design.shift, model.intercept) * root(weights)
 
-    row = geometry_of(design, model, data.x_origin).coefficient_coordinates()[job.term]
+    row = geometry_of(design, model, data.origins.x).coefficient_coordinates()[job.term]
     # A reflection takes the term's direction to its own axis, and leaves earlier axes alone.
     contrast = split_length(row)[0]
-    mirror = split_length(contrast.at[job.term].add(jnp.where(contrast[job.term] < 0, -1, 1)))[0]
+    axis = xp.eye(p, dtype=model.real)[job.term]
+    mirror = split_length(contrast + where(contrast[job.term] < 0, -axis, axis))[0]
     reflected = q - 2 * mirror[:, None] * (mirror @ q)
     covariates = [j for j in range(p) if j != job.term]
     if model.intercept and job.draws == "permute" and rows.weights is None:
         # Permuted residuals still sum to 0, so the constant explains none of them.
         covariates.remove(0)
-    basis = jnp.concatenate([(contrast @ q)[None], reflected[np.array(covariates, int)]])
+    basis = xp.concatenate([(contrast @ q)[None], reflected[np.array(covariates, int)]])
     if blocks is not None or rows.keep is not None or rows.weights is not None:
-        blocks = jnp.where(counts > 0, 0 if blocks is None else blocks, -1).astype(np.int32)
-    return _Columns(design, basis, blocks, flag(~design.settled, UNFINISHED))
+        blocks = where(counts > 0, 0 if blocks is None else blocks, -1).astype(np.int32)
+    return _Columns(basis, blocks)
 
 
-def _outcome_chunk(
-    _positions: Array,
-    responses: tuple[Array, Array],
-    data: Data,
-    columns: _Columns,
-    method: Method,
-    job: PermutationJob,
-    *,
-    refine: bool,
+def _outcome(
+    data: Data, solution: Solution, method: Method, tested: Array, term: Constant
 ) -> _Outcomes:
-    def one(y: Array, origin: Array) -> _Outcomes:
-        rows = data.rows._replace(y=y)
-        solution = solve(rows, method.model, columns.design, refine=refine)
-        fit = statistics(summarise(solution, method.model, data.x_origin, origin))
-        fitted = fitted_of(solution, method.model)
-        scores, t = fitted.scores(rows), fit.t[job.term]
-        errors = divide(
-            scores.residuals * root(scores.weights * scores.counts), fit.sigma * fitted.y_scale
-        )
-        length = jnp.hypot(t, root(fit.df_resid.astype(t.dtype)))
-        residuals = jnp.where(jnp.isnan(t), 0, (errors + t * columns.basis[0]) / length)
-        return _Outcomes(fit.coef[job.term], t, residuals, t / length, fit.status)
-
-    return jax.vmap(one)(*responses)
+    fit, fitted = conclude(data, solution, method), Fitted.of(solution, method.model)
+    scores, t = fitted.scores(data.rows), fit.t[term.value]
+    weighted = scores.residuals * root(scores.weights * scores.counts)
+    errors = divide(weighted, fit.sigma * fitted.scaling.y_scale)
+    length = namespace(t).hypot(t, root(fit.df_resid.astype(t.dtype)))
+    residuals = where(t != t, 0, (errors + t * tested) / length)
+    return _Outcomes(fit.coef[term.value], t, residuals, t / length, fit.status)
 
 
 def _shuffled(basis: Array, blocks: Array, key: Array, index: Array, draws: str) -> Array:
@@ -155,8 +144,6 @@ def _permutation_chunk(
     key: Array,
     job: PermutationJob,
     tiling: _Tiling,
-    *,
-    refine: bool,
 ) -> tuple[Array, Array]:
     """For each group of permutations: their largest scores, and each outcome's count."""
     basis, blocks = columns.basis, columns.blocks
@@ -194,7 +181,7 @@ def _permutation_chunk(
     return lax.map(group, groups)
 
 
-@rearrangement
+@portable
 def _tiled(outcomes: _Outcomes, *, width: int) -> tuple[Array, Array]:
     xp, (m, n) = namespace(outcomes), outcomes.residuals.shape
     residuals = xp.pad(outcomes.residuals, ((0, -m % width), (0, 0))).reshape(-1, width, n)
@@ -207,40 +194,38 @@ def permute_one(
     key: Array,
     method: Method,
     job: PermutationJob,
-    *,
-    refine: bool | None,
+    schedule: Schedule,
 ) -> PermutationOutcome:
-    data, responses, blocks = model
-    arguments = (data, blocks, method, replace(job, count=0, schedule=Schedule()))
-    columns = attempt(_design, *arguments) if refine is None else _design(*arguments, refine=refine)
-    (m, n), itemsize = responses[0].shape, method.model.real.itemsize
-    work = Work(m, n * itemsize, efficient_step=4 * len(columns.basis))
-    outcomes = map_chunks(
-        _outcome_chunk, work, responses, data, columns, *arguments[2:], refine=refine
-    )
+    data, (y, y_origin), blocks = model
+    columns = _columns(data, blocks, method.model, replace(job, count=0))
+    (m, n), itemsize = y.shape, method.model.real.itemsize
+    each = Data(data.rows._replace(y=y), data.origins._replace(y=y_origin))
+    shared: Any = columns.basis[0], Constant(job.term)
+    outcomes = map_fits(Constant(_outcome), each, method, Schedule(), *shared)
 
-    height, width = _CPU_TILE if runs_on_cpu(responses) else _ACCELERATOR_TILE
+    # A product is this many permuted columns by this many outcomes.
+    height, width = profile_of(y).product_tile
     width = -(-m // -(-m // width))
     affordable = _MOST_BASIS_ENTRIES // columns.basis.size
-    together = job.schedule.batch_size or max(1, min(height // len(columns.basis), affordable))
+    together = schedule.batch_size or max(1, min(height // len(columns.basis), affordable))
     together = min(together, job.count)
     batches = -(-job.count * m // (together * _MOST_COUNTS))
     tiling = _Tiling(together, batches, blocks is not None)
     groups = -(-job.count // (together * batches))
     size = together * len(columns.basis) * (n + width) * itemsize
-    work = Work(groups, size, replace(job.schedule, batch_size=None))
+    work = Work(groups, size, replace(schedule, batch_size=None))
     shared = (
         columns,
         _tiled(outcomes, width=width),
         key,
-        replace(job, schedule=Schedule()),
+        job,
         tiling,
     )
-    largest, counts = map_chunks(_permutation_chunk, work, None, *shared, refine=False)
+    largest, counts = map_chunks(_permutation_chunk, work, None, *shared)
     return _conclude(outcomes._replace(residuals=None), largest, counts, job)
 
 
-@rearrangement
+@portable
 def _conclude(
     outcomes: _Outcomes, largest: Array, counts: Array, job: PermutationJob
 ) -> PermutationOutcome:

@@ -8,13 +8,24 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from regrax.core.arrays import Array, by_precision, divide, epsilon, root, split_length
-from regrax.core.elimination import Elimination, eliminate
-from regrax.core.rows import Data
-from regrax.core.solve import solve
-from regrax.core.statistics import Estimate, Summary, summarise
-from regrax.inference.scores import Scores, fitted_of, leverage_margin
-from regrax.many.method import Method, conclude
+from regrax.backend.arrays import (
+    Array,
+    by_precision,
+    divide,
+    epsilon,
+    namespace,
+    root,
+    split_length,
+    where,
+)
+from regrax.fit.rows import Data
+from regrax.fit.statistics import Estimate
+from regrax.fit.status import FATAL, Status, flag, has
+from regrax.fit.summary import Summary, summarise
+from regrax.inference.covariance import Method
+from regrax.inference.scores import Fitted, Scores, leverage_margin
+from regrax.linalg.elimination import Elimination, eliminate
+from regrax.many.models import conclude, solve
 
 
 class Sample(NamedTuple):
@@ -29,25 +40,32 @@ class Sample(NamedTuple):
 
     def slack(self) -> tuple[Array, Array]:
         """1 - leverage, and whether the row's residual says anything about its error."""
-        slack = 1 - jnp.sum(self.joint[:-1] ** 2, axis=0)
-        return slack, (slack > leverage_margin(slack, self.error)) & (self.counts > 0)
+        slack = 1 - (self.joint[:-1] ** 2).sum(axis=0)
+        return slack, (slack > leverage_margin(self.error)) & (self.counts > 0)
 
 
-def fit_and_sample(data: Data, method: Method, refine: bool) -> tuple[Estimate, Sample]:
-    solution = solve(data.rows, method.model, refine=refine)
-    summary = summarise(solution, method.model, data.x_origin, data.y_origin)
-    scores = fitted_of(solution, method.model).scores(data.rows)
+def fit_and_sample(data: Data, method: Method, clusters: Array = None) -> tuple[Estimate, Sample]:
+    """A row that counts, but whose code among the resampled `clusters` is negative, is fatal."""
+    rows, model = data.rows, method.model
+    solution = solve(rows, model)
+    if clusters is not None:
+        strays = ((clusters < 0) & (rows.counts(model.real) > 0)).any()
+        solution = solution.flagged(flag(strays, Status.BAD_WEIGHTS))
+    summary, scores = (
+        summarise(solution, model, data.origins),
+        Fitted.of(solution, model).scores(rows),
+    )
     return conclude(data, solution, method), _sample_of(scores, summary)
 
 
 def _sample_of(scores: Scores, summary: Summary) -> Sample:
-    perfect = summary.ss_residual <= summary.ss_rounding
-    length = jnp.where(perfect, 0, root(summary.ss_residual))
+    xp, perfect = namespace(scores), summary.ss_residual <= summary.ss_rounding
+    length = where(perfect, 0, root(summary.ss_residual))
     present = scores.counts > 0
-    joint = jnp.concatenate([scores.basis.values, divide(scores.residuals, length)[None]])
-    weights = jnp.where(present, scores.weights, 1)
-    joint = jnp.where(present, joint * jnp.sqrt(weights), 0)
-    return Sample(summary, joint, length, scores.counts, jnp.log(weights), scores.error)
+    joint = xp.concatenate([scores.basis.values, divide(scores.residuals, length)[None]])
+    weights = where(present, scores.weights, 1).astype(joint.dtype)
+    joint = where(present, joint * xp.sqrt(weights), 0)
+    return Sample(summary, joint, length, scores.counts, xp.log(weights), scores.error)
 
 
 class Totals(NamedTuple):
@@ -66,8 +84,8 @@ class Refit(NamedTuple):
     residualiser: Array
     # (p, p): turns the sample's basis into the resample's; None if they are the same.
     change: Array
-    # Too near singular to trust, so that the resample has to be fitted from its rows.
-    doubtful: Array
+    # One that is too near singular has to be fitted from its rows.
+    trusted: Array
     swept: Elimination | None = None
 
 
@@ -77,8 +95,7 @@ def reweighted(sample: Sample, totals: Totals) -> Refit:
     floors = by_precision(squares, double=1e-6, single=2e-3) * jnp.maximum(squares, 1)
     swept = eliminate(totals.gram, floors)
     expected = jnp.append(~original.geometry.aliased, sample.residual_length > 0)
-    doubtful = jnp.any(expected & ~swept.usable) & (original.nobs > 0)
-    doubtful &= jnp.isfinite(original.ss_residual)
+    trusted = jnp.all(swept.usable | ~expected) | (original.nobs == 0) | has(original.status, FATAL)
 
     step = swept.tableau[:-1, -1]
     change, triangle = swept.whitener[:-1, :-1], swept.triangle[:-1, :-1]
@@ -89,7 +106,7 @@ def reweighted(sample: Sample, totals: Totals) -> Refit:
         nobs=totals.nobs.astype(original.nobs.dtype),
         log_weights=totals.log_weights,
     )
-    return Refit(summary, jnp.append(-step, 1) * sample.residual_length, change, doubtful, swept)
+    return Refit(summary, jnp.append(-step, 1) * sample.residual_length, change, trusted, swept)
 
 
 def perturbed(sample: Sample, step: Array, square: Array) -> Refit:
@@ -97,7 +114,7 @@ def perturbed(sample: Sample, step: Array, square: Array) -> Refit:
     left = square - step @ step
     left = jnp.where(left > 16 * epsilon(left) * square, left, 0)
     residualiser = jnp.append(-step, 1) * sample.residual_length
-    return Refit(_moved(sample, step, left, None), residualiser, None, jnp.zeros((), bool))
+    return Refit(_moved(sample, step, left, None), residualiser, None, jnp.ones((), bool))
 
 
 def _moved(sample: Sample, step: Array, square: Array, triangle: Array) -> Summary:

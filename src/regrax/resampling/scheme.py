@@ -1,116 +1,91 @@
 """What every resampling scheme provides, and the parts that several share."""
 
-from typing import NamedTuple, Protocol
+import abc
+from typing import Any, ClassVar, NamedTuple
 
-import jax.numpy as jnp
-
-from regrax.core.arrays import Array, Tree
-from regrax.core.chunking import Work, sum_chunks
-from regrax.core.contrasts import Robust
-from regrax.core.rows import Rows
-from regrax.inference.clustered import Clustered, ClusterSums, grams_by_cluster
-from regrax.inference.heteroskedastic import Heteroskedastic
-from regrax.inference.scores import Covariance, Scores
-from regrax.many.paired import Rebased
+from regrax.backend.arrays import Array, Constant, Tree, where
+from regrax.fit.rows import Rows
+from regrax.inference.clustered import ClusterSums, grams_by_cluster
+from regrax.inference.covariance import Covariance
 from regrax.resampling.sample import Refit, Sample
+from regrax.runtime.reducing import sum_chunks
+from regrax.runtime.work import Work
 
 
 class Groups(NamedTuple):
-    """The codes that a scheme resamples by: (n,) or None."""
+    """The codes that a scheme resamples by: (n,) or None. A negative cluster is invalid."""
 
     clusters: Array = None
     strata: Array = None
 
 
-class Resampled(NamedTuple):
-    """A resample written out as rows, for the rare one that has to be fitted from them."""
+class Resample(NamedTuple):
+    """A resample's fit, and its scores by unit. The compiler drops those that are not read."""
+
+    refit: Refit
+    # For each row of the sample: √w times its residual here, and how often it occurs.
+    residuals: Array
+    counts: Array
+    # In the sample's basis, if the scheme draws clusters or blocks.
+    clusters: ClusterSums | None = None
+
+
+class WrittenOut(NamedTuple):
+    """A resample as rows, for the rare one that has to be fitted from them."""
 
     rows: Rows
-    covariance: Covariance | None
     # How many separate copies of each cluster the rows hold, or None.
     copies: Array = None
     # Whether the frequencies are fractions, which add up to the observations of the sample.
     fractional: bool = False
 
 
-class Scheme(Protocol):
+class Scheme(abc.ABC):
     """A compile-time constant. A `plan` is all that its draws depend on, apart from the key."""
 
-    @property
-    def can_lose_rank(self) -> bool: ...
+    # A scheme that can lose rank also says how a resample is `written_out`.
+    can_lose_rank: ClassVar[bool] = False
+    # Whether its `draws` are whole numbers of copies of the rows.
+    draws_counts: ClassVar[bool] = False
 
+    @abc.abstractmethod
     def plan(self, sample: Sample, groups: Groups) -> Tree: ...
 
-    def tables(self, sample: Sample, plan: Tree, covariance: Covariance | None) -> Tree:
+    @abc.abstractmethod
+    def tables(self, sample: Sample, plan: Tree) -> Tree:
         """What is worked out once for all resamples."""
 
-    def draws(self, plan: Tree, key: Array, index: Array, real: Tree) -> Array:
+    @abc.abstractmethod
+    def draws(self, plan: Tree, key: Array, index: Array, real: Any) -> Array:
         """The random draws of one resample, row by row, as users are shown them."""
 
+    @abc.abstractmethod
     def resample(
-        self,
-        sample: Sample,
-        plan: Tree,
-        tables: Tree,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-    ) -> tuple[Refit, Robust | None]: ...
+        self, sample: Sample, plan: Tree, tables: Tree, key: Array, index: Array
+    ) -> Resample: ...
 
     def written_out(
-        self,
-        rows: Rows,
-        plan: Tree,
-        key: Array,
-        index: Array,
-        covariance: Covariance | None,
-        real: Tree,
-    ) -> Resampled | None:
-        """None for a scheme that keeps X fixed, and so cannot lose rank."""
+        self, rows: Rows, plan: Tree, key: Array, index: Array, real: Any
+    ) -> WrittenOut:
+        raise TypeError(f"{type(self).__name__} keeps X as it is, so it needs no refit.")
 
-    def width(self, n: int) -> int:
+    def covariance_within(self, covariance: Covariance) -> Covariance:
+        """The covariance that is to a resample what `covariance` is to the sample."""
+        return covariance
+
+    def width(self, n: int, p: int) -> int:
         """How many numbers one resample holds at a time."""
-
-
-def row_robust(
-    covariance: Covariance | None,
-    refit: Refit,
-    sample: Sample,
-    stored: Array,
-    residuals: Array,
-    counts: Array,
-) -> Robust | None:
-    """A resample's heteroskedastic covariance. `stored` are the outer products of the basis."""
-    if covariance is None:
-        return None
-    assert isinstance(covariance, Heteroskedastic)
-    basis = Rebased(sample.joint[:-1], stored, refit.change)
-    scores = Scores(basis, residuals, 1.0, counts.astype(residuals.dtype), sample.error)
-    return covariance.finish(covariance.sums(scores), refit.summary)
-
-
-def cluster_robust(
-    covariance: Clustered, refit: Refit, sample: Sample, scores: Array, grams: Array, copies: Array
-) -> Robust:
-    """A resample's clustered covariance, from sums per cluster in the sample's basis."""
-    grams = grams[:, :-1, :-1] if covariance.needs_grams else None
-    if refit.change is not None:
-        scores = scores @ refit.change
-        grams = None if grams is None else refit.change.T @ grams @ refit.change
-    sums = ClusterSums(scores, grams, copies.astype(scores.dtype))
-    return covariance.from_sums([sums], refit.summary, sample.error)
+        return n
 
 
 def cluster_grams(sample: Sample, codes: Array, size: int) -> Array:
     """(size, p + 1, p + 1): each cluster's share of the Gram matrix of `sample.joint`."""
     m, n = sample.joint.shape
-    work = Work(n, m * m * sample.joint.dtype.itemsize, efficient_step=size)
-    return sum_chunks(
-        _tile_grams, work, (sample.joint.T, sample.counts, codes), jnp.zeros((size, 0))
-    )
+    work = Work(n, m * m * sample.joint.dtype.itemsize, efficient_step=size, portable=True)
+    return sum_chunks(_chunk_grams, work, (sample.joint.T, sample.counts, codes), Constant(size))
 
 
-def _tile_grams(fresh: Array, tile: tuple[Array, Array, Array], clusters: Array) -> Array:
-    rows, counts, codes = tile
-    counts = counts if fresh is None else jnp.where(fresh, counts, 0)
-    return grams_by_cluster(rows, counts, codes, len(clusters))
+def _chunk_grams(fresh: Array, chunk: tuple[Array, Array, Array], size: Constant) -> Array:
+    rows, counts, codes = chunk
+    counts = counts if fresh is None else where(fresh, counts, 0)
+    return grams_by_cluster(rows, counts, codes, size.value)

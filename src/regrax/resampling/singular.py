@@ -7,8 +7,8 @@ the rows can, and it is far cheaper than fitting the resample from its rows.
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, split_length
-from regrax.core.rows import Rows
+from regrax.backend.arrays import Array, namespace, split_length, where
+from regrax.fit.rows import Rows
 from regrax.resampling.sample import Refit, Sample
 
 # In float64, a direction of this squared length in a resample is rounding...
@@ -18,14 +18,15 @@ _WIDEST_RANGE = 1e8
 _LEAST_COSINE = 1e-8
 
 
-def has_tame_columns(rows: Rows, sample: Sample) -> Array:
+def has_no_outliers(rows: Rows, sample: Sample) -> Array:
+    xp, present = namespace(rows, sample), sample.counts > 0
     columns = rows.X.T.astype(sample.joint.dtype)
     if rows.weights is not None:
-        columns = jnp.concatenate([columns, rows.weights[None]])
-    columns = jnp.where(sample.counts > 0, columns, jnp.nan)
-    low, high = (end(columns, axis=1, keepdims=True) for end in (jnp.nanmin, jnp.nanmax))
-    steps = abs(jnp.stack([columns - low, columns - high, columns]))
-    return ~jnp.any((steps > 0) & (steps * _WIDEST_RANGE < high - low))
+        columns = xp.concatenate([columns, rows.weights[None]])
+    low = where(present, columns, np.inf).min(axis=1, keepdims=True)
+    high = where(present, columns, -np.inf).max(axis=1, keepdims=True)
+    steps = abs(xp.stack([columns - low, columns - high, columns]))
+    return ~(present & (steps > 0) & (steps * _WIDEST_RANGE < high - low)).any()
 
 
 def lost_directions(refit: Refit, sample: Sample, counts: Array) -> tuple[Array, Array]:

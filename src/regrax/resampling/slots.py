@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core import random
-from regrax.core.arrays import Array, Tree, static
+from regrax.backend.arrays import Array, Tree, constant, namespace, segment_sum, static
+from regrax.resampling import random
 
 _MOST_SLOTS = 2**31
 
@@ -86,16 +86,16 @@ class Slots(NamedTuple):
 def slots_of(layout: Layout, counts: Array, strata: Array = None, n_strata: int = 0) -> Slots:
     if layout.plain:
         return Slots(layout)
-    counts = jnp.maximum(lax.stop_gradient(counts), 0).astype(np.uint32)
-    order, stratum = jnp.arange(layout.size, dtype=np.int32), None
+    xp = namespace(counts, strata)
+    counts = xp.maximum(constant(counts), 0).astype(np.uint32)
+    order, stratum = xp.arange(layout.size, dtype=np.int32), None
     if strata is not None:
-        order = jnp.argsort(strata).astype(np.int32)
-        lengths = jax.ops.segment_sum(counts, strata, n_strata)
-        stratum = ((jnp.cumsum(lengths, dtype=np.uint32) - lengths)[strata], lengths[strata])
-    ends = jnp.cumsum(counts[order], dtype=np.uint32)
+        order = xp.argsort(strata, stable=True).astype(np.int32)
+        lengths = segment_sum(counts, strata, n_strata)
+        stratum = ((xp.cumsum(lengths, dtype=np.uint32) - lengths)[strata], lengths[strata])
+    ends = xp.cumsum(counts[order], dtype=np.uint32)
     if layout.capacity is None:
         return Slots(layout, ends[-1], order, ends, stratum)
     # Slot j belongs to the unit that comes after all those that have ended by j.
-    ended = jnp.zeros(layout.capacity, np.int32).at[ends].add(1, mode="drop")
-    owners = order.at[jnp.cumsum(ended)].get(mode="clip")
-    return Slots(layout, ends[-1], owners, None, stratum)
+    ended = segment_sum(xp.ones(layout.size, np.int32), ends, layout.capacity)
+    return Slots(layout, ends[-1], xp.take(order, xp.cumsum(ended), mode="clip"), None, stratum)

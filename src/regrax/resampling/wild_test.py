@@ -13,17 +13,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.core.arrays import Array, blank, by_precision, divide, root, split_length, static
-from regrax.core.chunking import Schedule, Work, map_chunks
-from regrax.core.rows import Data
-from regrax.core.staging import Kernel, attempt, rearrangement
-from regrax.core.status import Status, flag
-from regrax.inference.clustered import cluster_adjustment
-from regrax.many.method import Method
+from regrax.backend.arrays import (
+    Array,
+    blank,
+    by_precision,
+    divide,
+    length_of,
+    namespace,
+    root,
+    segment_sum,
+    split_length,
+    static,
+    where,
+)
+from regrax.fit.rows import Data
+from regrax.fit.status import Status, flag
+from regrax.inference.clustered import cluster_adjustments
+from regrax.inference.covariance import Method
 from regrax.resampling.multipliers import leading_multipliers, signs
+from regrax.resampling.p_values import extremity, p_value
 from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import cluster_grams
-from regrax.resampling.tails import extremity, p_value
+from regrax.runtime.mapping import map_chunks
+from regrax.runtime.programs import compiled, portable
+from regrax.runtime.work import Schedule, Work
 
 # The interval's ends are sought from 1/8 to 2^20 standard errors out, then narrowed by halving.
 _REACHES = 2.0 ** np.concatenate([np.arange(-3, 4, 0.5), np.arange(4, 21)])
@@ -39,10 +52,9 @@ class WildJob:
     # The number of clusters whose sign patterns are all run through, or 0 for random draws.
     enumerated: int
     alternative: str
-    schedule: Schedule = Schedule()
 
-    def work(self, size: int, p: int, itemsize: int) -> Work:
-        return Work(self.count, (size + 4 * p) * itemsize, self.schedule, 64)
+    def work(self, size: int, p: int, itemsize: int, schedule: Schedule = Schedule()) -> Work:
+        return Work(self.count, (size + 4 * p) * itemsize, schedule, 64)
 
     @property
     def drawing(self) -> "WildJob":
@@ -77,48 +89,46 @@ class WildOutcome(NamedTuple):
 
 
 def _forms(sample: Sample, codes: Array, size: int, job: WildJob) -> Forms:
-    q, residuals = sample.joint[:-1], sample.joint[-1]
+    xp, q, residuals = namespace(sample), sample.joint[:-1], sample.joint[-1]
     contrast = split_length(sample.summary.geometry.coefficient_coordinates()[job.term])[0]
-    scores = jnp.stack([q * residuals, q * (contrast @ q)]).swapaxes(1, 2) * sample.counts[:, None]
+    parts = [(q * (values * sample.counts)).T for values in (residuals, contrast @ q)]
     present = sample.counts
     if codes is not None:
-        scores = jax.vmap(lambda part: jax.ops.segment_sum(part, codes, size))(scores)
-        present = jax.ops.segment_sum(present, codes, size)
-    directions, response = contrast, scores[1]
+        *parts, present = (segment_sum(part, codes, size) for part in (*parts, present))
+    scores, directions, response = xp.stack(parts), contrast, parts[1]
     if job.jackknife and codes is None:
         slack, informative = sample.slack()
-        response = response * jnp.where(informative, divide(1, slack), 0)[:, None]
+        response = response * where(informative, divide(1, slack), 0)[:, None]
         directions = contrast + response
     elif job.jackknife:
         grams = cluster_grams(sample, codes, size)[:, :-1, :-1]
-        adjustment = functools.partial(cluster_adjustment, half=False, error=sample.error)
-        directions = jax.vmap(adjustment)(grams)[0] @ contrast
-        response = jnp.einsum("gij,gj->gi", grams, directions)
-    own = jnp.sum(scores * directions, axis=-1)
+        directions = cluster_adjustments(grams, sample.error, half=False)[0] @ contrast
+        response = xp.einsum("gij,gj->gi", grams, directions)
+    own = (scores * directions).sum(axis=-1)
     return Forms(scores @ contrast, scores, own, response, (present > 0).astype(q.dtype), None)
 
 
-@Kernel
-def _prepare(data: Data, null: Array, method: Method, job: WildJob, *, refine: bool) -> WildOutcome:
-    fit, sample = fit_and_sample(data, method, refine)
-    summary = sample.summary
+@portable
+def _prepare(data: Data, null: Array, method: Method, job: WildJob) -> WildOutcome:
+    fit, sample = fit_and_sample(data, method)
+    xp, summary = namespace(sample), sample.summary
     codes = data.rows.labels and data.rows.labels[0]
-    forms = _forms(sample, codes, getattr(method.covariance, "sizes", (0,))[0], job)
+    forms = _forms(sample, codes, method.covariance.units() if method.covariance else 0, job)
 
     estimate, se = fit.coef[job.term], fit.se[job.term]
-    length = split_length(summary.geometry.coefficient_coordinates()[job.term])[1]
+    length = length_of(summary.geometry.coefficient_coordinates()[job.term])
     # One standard error, in the units of `Sample.joint`'s residuals.
     unit = divide(se * summary.scale, length * sample.residual_length)
-    slopes = jnp.stack([1 / unit, jnp.ones_like(unit)])
+    slopes = xp.stack([1 / unit, xp.ones_like(unit)])
     forms = forms._replace(
         numerators=forms.numerators * slopes[:, None],
         scores=forms.scores * slopes[:, None, None],
         own=forms.own * slopes[:, None],
-        factor=root(jnp.sum(forms.own[0] ** 2)) / unit,
+        factor=root((forms.own[0] ** 2).sum()) / unit,
     )
     # Trouble with the other coefficients' errors is no concern of this test.
     status = fit.status & ~int(Status.UNDEFINED_F | Status.UNDEFINED_SE)
-    status |= fit.status & flag(jnp.isnan(se), Status.UNDEFINED_SE)
+    status |= fit.status & flag(se != se, Status.UNDEFINED_SE)
     t = blank(~(se > 0), divide(estimate - null.astype(se.dtype), se))
     return WildOutcome(estimate, se, t, None, forms, None, status)
 
@@ -129,7 +139,7 @@ class _Draws(NamedTuple):
     numerator: list[Array]
     variance: list[Array]
     # +1 or -1 where all multipliers are equal, so that t is that times the observed one; else 0.
-    echo: Array
+    common_sign: Array
 
     def t(self, distance: Array, observed: Array, factor: Array) -> Array:
         numerator, variance = (
@@ -137,7 +147,7 @@ class _Draws(NamedTuple):
             for polynomial in (self.numerator, self.variance)
         )
         ratio = factor * numerator * lax.rsqrt(jnp.maximum(variance, np.finfo(variance.dtype).tiny))
-        return jnp.where(self.echo == 0, ratio, self.echo * observed)
+        return jnp.where(self.common_sign == 0, ratio, self.common_sign * observed)
 
 
 class _Columns(NamedTuple):
@@ -148,18 +158,18 @@ class _Columns(NamedTuple):
     factor: Array
 
 
-@Kernel
+@portable
 def _columns(forms: Forms, distance: Array) -> _Columns:
     """For the forms at one distance or, with None, for both of their parts."""
-    numerators, scores, own, response, present, factor = forms
+    xp, (numerators, scores, own, response, present, factor) = namespace(forms), forms
     if distance is not None:
         numerators, scores, own = (x[:1] + distance * x[1:] for x in (numerators, scores, own))
     feedback = scores @ (response.T @ response) - 2 * own[..., None] * response
-    blocks = jnp.concatenate([scores, feedback]).swapaxes(1, 2).reshape(-1, len(present))
+    blocks = xp.concatenate([scores, feedback]).swapaxes(1, 2).reshape(-1, len(present))
     squares = (own[:, None] * own).reshape(-1, len(present))
     return _Columns(
-        jnp.concatenate([present[None], numerators, blocks]),
-        jnp.concatenate([present[None] * present.sum(), squares]),
+        xp.concatenate([present[None], numerators, blocks]),
+        xp.concatenate([present[None] * present.sum(), squares]),
         factor,
     )
 
@@ -197,52 +207,44 @@ def _test_chunk(
     t: Array,
     key: Array,
     job: WildJob,
-    *,
-    refine: bool,
 ) -> Array:
     return _draw(indices, columns, key, job).t(0, t, columns.factor)
 
 
 def _inversion_chunk(
-    indices: Array, _items: None, columns: _Columns, key: Array, job: WildJob, *, refine: bool
+    indices: Array, _items: None, columns: _Columns, key: Array, job: WildJob
 ) -> _Draws:
     return _draw(indices, columns, key, job)
 
 
-def _work(forms: Forms, job: WildJob) -> Work:
+def _work(forms: Forms, job: WildJob, schedule: Schedule = Schedule()) -> Work:
     size, p = forms.response.shape
-    return job.work(size, p, forms.response.dtype.itemsize)
+    return job.work(size, p, forms.response.dtype.itemsize, schedule)
 
 
 def wild_one(
-    model: tuple[Data, Array], key: Array, method: Method, job: WildJob, *, refine: bool | None
+    model: tuple[Data, Array], key: Array, method: Method, job: WildJob, schedule: Schedule
 ) -> WildOutcome:
-    arguments = (*model, method, WildJob(job.term, job.jackknife, "", 0, 0, ""))
-    found = attempt(_prepare, *arguments) if refine is None else _prepare(*arguments, refine=refine)
+    found = _prepare(*model, method, WildJob(job.term, job.jackknife, "", 0, 0, ""))
     shared = (_columns(found.forms, found.t), found.t, key, job.drawing)
-    ts = map_chunks(_test_chunk, _work(found.forms, job), None, *shared, refine=False)
+    ts = map_chunks(_test_chunk, _work(found.forms, job, schedule), None, *shared)
     return found._replace(p=_p(ts, found.t, job), key=key)
 
 
-@rearrangement
+@portable
 def _p(ts: Array, t: Array, job: WildJob) -> Array:
     scores, threshold = extremity(ts, t, job.alternative)
     return p_value((scores >= threshold).sum(), t, job.count, bool(job.enumerated))
 
 
-class Inverted(NamedTuple):
-    bounds: Array
-    status: Array
-
-
-def invert(found: WildOutcome, level: Array, job: WildJob, *, refine: bool | None) -> Inverted:
+def invert(found: WildOutcome, level: Array, job: WildJob) -> Array:
     """The outermost nulls that the test does not reject."""
     shared = (_columns(found.forms, None), found.key, job.drawing)
-    draws = map_chunks(_inversion_chunk, _work(found.forms, job), None, *shared, refine=False)
-    return Inverted(_search(draws, found, level, job), found.status)
+    draws = map_chunks(_inversion_chunk, _work(found.forms, job), None, *shared)
+    return _search(draws, found, level, job)
 
 
-@Kernel
+@compiled
 def _search(draws: _Draws, found: WildOutcome, level: Array, job: WildJob) -> Array:
     real = found.se.dtype
     # 1 - level is rounded, and must not decide a p-value that equals it.

@@ -8,12 +8,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from regrax.core import distributions
-from regrax.core.arrays import Array, Tree, is_traced, namespace
-from regrax.core.staging import rearrangement
+from regrax.backend.arrays import Array, Tree, namespace
 from regrax.inputs import checks
 from regrax.inputs.extras import require
 from regrax.inputs.precision import computed
+from regrax.results import tails
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
 
 
 class Result:
@@ -118,11 +119,11 @@ def field(name: str, doc: str) -> Any:
 
 def around(centre: Array, se: Array, df: Array, level: float) -> Array:
     """t intervals, with a last axis of 2."""
-    critical = distributions.t_critical(1 - checks.checked_level(level), df, dtype=centre.dtype)
+    critical = tails.t_critical(1 - checks.checked_level(level), df, dtype=centre.dtype)
     return computed(_plus_minus, centre, critical, se)
 
 
-@rearrangement
+@portable
 def _plus_minus(centre: Array, critical: Array, se: Array) -> Array:
     xp = namespace(centre, critical)
     # Keeping NaN out of the product keeps it out of the other terms' gradients.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.inference.influence import ROW_MEASURES
 from regrax.report.common import batch_title, digest, rows_table, status_notes
 from regrax.report.tables import Report, number, table

@@ -1,18 +1,13 @@
 """`Fit`: the statistics of one model or a batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from regrax.core import distributions
-from regrax.core.arrays import Array, Constant, blank, is_traced
-from regrax.core.batching import Batched, over_models
-from regrax.core.contrasts import covariance_matrix
-from regrax.core.log_tail import log_t_two_sided
-from regrax.core.staging import rearrangement
-from regrax.core.statistics import Estimate
+from regrax.backend.arrays import Array, Constant, blank
+from regrax.fit.geometry import covariance_matrix
+from regrax.fit.statistics import Estimate
 from regrax.inference.collinearity import collinearity, condition_number
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
@@ -20,9 +15,13 @@ from regrax.inputs.precision import computed
 from regrax.report.common import interval_columns
 from regrax.report.fit import fit_report
 from regrax.report.tables import Report
-from regrax.results import hypotheses, prediction
+from regrax.results import hypotheses, prediction, tails
 from regrax.results.base import Result, around, field, read_only, tidy_frame
+from regrax.results.log_tail import log_t_two_sided
 from regrax.results.names import Names
+from regrax.runtime.batching import Batched
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
 
 
 class FitArrays(NamedTuple):
@@ -149,7 +148,7 @@ class Fit(Result):
     @property
     def p(self) -> Array:
         """(..., p) Two-sided p-values of `t`, computed when read."""
-        return self._remembered("p", lambda: distributions.t_two_sided(self.t, self._df_by_term))
+        return self._remembered("p", lambda: tails.t_two_sided(self.t, self._df_by_term))
 
     @property
     def log_p(self) -> Array:
@@ -159,9 +158,7 @@ class Fit(Result):
     @property
     def f_p(self) -> Array:
         """(...) The p-value of `f`, computed when read."""
-        return self._remembered(
-            "f_p", lambda: distributions.f_tail(self.f, self.df_model, self.df_f)
-        )
+        return self._remembered("f_p", lambda: tails.f_tail(self.f, self.df_model, self.df_f))
 
     @property
     def cov(self) -> Array:
@@ -171,12 +168,12 @@ class Fit(Result):
     def t_critical(self, alpha: float = 0.05) -> Array:
         """The two-sided critical t, P(|T| > t) = alpha, in the shape of `df_t`."""
         alpha = checks.checked_alpha(alpha)
-        return distributions.t_critical(alpha, self.df_t, dtype=self.coef.dtype)
+        return tails.t_critical(alpha, self.df_t, dtype=self.coef.dtype)
 
     def f_critical(self, alpha: float = 0.05) -> Array:
         """(...) The critical F, P(F > f) = alpha."""
         alpha = checks.checked_alpha(alpha)
-        return distributions.f_critical(alpha, self.df_model, self.df_f, dtype=self.coef.dtype)
+        return tails.f_critical(alpha, self.df_model, self.df_f, dtype=self.coef.dtype)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """(..., p, 2) Confidence intervals, coef ± t_critical(1 - level) · se.
@@ -252,15 +249,14 @@ class Fit(Result):
 
         With `scaled`, each column is first given unit length, so that units do not matter.
         """
-        batch = Batched.of(self._estimate, len(self.shape))
-        compute = functools.partial(over_models, condition_number, batch, compiled=True)
-        return computed(lambda _: compute(Constant(scaled)), batch.tree).value
+        return self._of_each(condition_number, Constant(scaled)).value
 
     @property
     def _collinearity(self) -> Any:
-        batch = Batched.of(self._estimate, len(self.shape))
-        compute = functools.partial(over_models, collinearity, batch, compiled=True)
-        return self._remembered("collinearity", lambda: computed(lambda _: compute(), batch.tree))
+        return self._remembered("collinearity", lambda: self._of_each(collinearity))
+
+    def _of_each(self, kernel: Callable[..., Any], *shared: Any) -> Any:
+        return hypotheses.of_each(kernel, Batched.of(self._estimate, len(self.shape)), *shared)
 
     def _remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         if (value := self.__dict__.get("_" + name + "_value")) is None:
@@ -295,17 +291,17 @@ class Fit(Result):
 
 
 # Indexing a JAX array outside a kernel takes as long as a small fit.
-@rearrangement
+@portable
 def _with_last_axis(values: Array) -> Array:
     return values[..., None]
 
 
-@rearrangement
+@portable
 def _without_last_axis(values: Array) -> Array:
     return values[..., 0][()]
 
 
-@rearrangement
+@portable
 def _covariance(fit: Estimate) -> Array:
     matrix = covariance_matrix(fit.geometry.coefficient_coordinates(), fit.sigma, fit.robust)
     unknown = fit.se != fit.se

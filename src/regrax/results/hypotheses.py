@@ -6,19 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core import distributions
-from regrax.core.arrays import Array, Constant, blank, divide, is_traced, namespace
-from regrax.core.batching import Batched, over_models
-from regrax.core.staging import Kernel, precisely, rearrangement
-from regrax.core.statistics import Estimate
-from regrax.core.status import FATAL, has
+from regrax.backend.arrays import Array, Constant, blank, divide, namespace
+from regrax.backend.control import precisely
+from regrax.fit.statistics import Estimate
+from regrax.fit.status import FATAL, has
 from regrax.inference import hypotheses
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import Precision, as_numbers, computed
 from regrax.report.common import batch_title, columns_table, interval_columns, status_notes
 from regrax.report.tables import Report, table
+from regrax.results import tails
 from regrax.results.base import Result, around, cell_names, field, tidy_frame
+from regrax.runtime.batching import Batched, map_models
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import compiled, portable
 
 
 class Test(Result):
@@ -34,8 +36,8 @@ class Test(Result):
     def p(self) -> Array:
         """(...) The upper tail probability, computed when read."""
         if self.df_denominator is None:
-            return distributions.chi2_tail(self.statistic, self.df)
-        return distributions.f_tail(self.statistic, self.df, self.df_denominator)
+            return tails.chi2_tail(self.statistic, self.df)
+        return tails.f_tail(self.statistic, self.df, self.df_denominator)
 
     def _columns(self) -> dict[str, Array]:
         second = {} if self.df_denominator is None else {"df_denominator": self.df_denominator}
@@ -79,7 +81,7 @@ class Anova(Result):
     @property
     def p(self) -> Array:
         """(..., terms) The p-value of `f`, computed when read."""
-        return distributions.f_tail(self.f, self.df, self._arrays.df_denominator)
+        return tails.f_tail(self.f, self.df, self._arrays.df_denominator)
 
     def _columns(self) -> dict[str, Array]:
         return {"df": self.df, "ss": self.ss, "ms": self.ms, "f": self.f, "p": self.p}
@@ -117,7 +119,7 @@ class Derived(Result):
     @property
     def p(self) -> Array:
         """The two-sided p-value of `t`, computed when read."""
-        return distributions.t_two_sided(self.t, self.df)
+        return tails.t_two_sided(self.t, self.df)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """estimate ± critical t · se, with a last axis of 2."""
@@ -145,9 +147,14 @@ class Derived(Result):
         return f"estimate={self.estimate}, se={self.se}"
 
 
-@rearrangement
+@portable
 def _ratio(values: Array, sizes: Array) -> Array:
     return blank(~(sizes > 0), divide(values, sizes.astype(values.dtype)))[()]
+
+
+def of_each(kernel: Callable[..., Any], batch: Batched, *shared: Any) -> Any:
+    """`kernel(model, *shared)` over a batch, in its precision."""
+    return Precision.of(batch.tree).run(map_models, portable(kernel), batch, *shared)
 
 
 def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> Test:
@@ -163,7 +170,7 @@ def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> 
         "restrictions and values", fit.status.shape, matrix.shape[:-2], values.shape[:-1]
     )
     batch = Batched((fit, matrix, values), [*Batched.of(fit, fit.status.ndim).ranks, 2, 1])
-    result = Precision.of(batch.tree).run(over_models, hypotheses.wald, batch, compiled=True)
+    result = of_each(hypotheses.wald, batch)
     checks.warn_about(result.status)
     return Test(result, "Wald test")
 
@@ -191,9 +198,7 @@ def anova(fit: Estimate, labels: Labels, kind: str) -> Anova:
     containing = [[j for h in groups if g.factors < h.factors for j in h.positions] for g in groups]
     relatives = None if sequential else _padded(containing)
     batch = Batched.of(fit, fit.status.ndim)
-    result = Precision.of(fit).run(
-        over_models, hypotheses.term_tests, batch, members, relatives, compiled=True
-    )
+    result = of_each(hypotheses.term_tests, batch, members, relatives)
     title = f"{'Sequential' if sequential else 'Type II'} analysis of variance"
     return Anova(result, (title, tuple(group.name for group in groups)))
 
@@ -208,7 +213,7 @@ def nested_test(restricted: Estimate, full: Estimate) -> Test:
     if restricted.robust is not None or full.robust is not None:
         raise ValueError("f_test assumes classical errors. With a robust cov use fit.wald_test.")
     checks.broadcasts("the restricted fits", full.status.shape, restricted.status.shape)
-    result = computed(hypotheses.nested, restricted, full)
+    result = computed(portable(hypotheses.nested), restricted, full)
     if not is_traced(result) and result.status.ndim == 0 and not has(result.status, FATAL):
         if restricted.nobs != full.nobs:
             raise ValueError(
@@ -232,4 +237,4 @@ def delta(fit: Estimate, function: Callable[[Array], Array]) -> Derived:
 
 
 _JITTED = type(jax.jit(abs))
-_compiled_delta = Kernel(hypotheses.delta)
+_compiled_delta = compiled(hypotheses.delta)

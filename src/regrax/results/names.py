@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced, static
+from regrax.backend.arrays import Array, static
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
+from regrax.runtime.placement import is_traced
 
 
 class Names:

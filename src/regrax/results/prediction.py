@@ -4,19 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import Array, blank, is_traced, namespace, root
-from regrax.core.staging import rearrangement
-from regrax.core.statistics import Estimate
+from regrax.backend.arrays import Array, blank, namespace, root
+from regrax.fit.statistics import Estimate
 from regrax.inference.hypotheses import Combination
-from regrax.inference.prediction import predictions
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import Precision, as_numbers
 from regrax.inputs.tables.frames import Frame, is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source, named_matrix, new_points
+from regrax.many.predictions import predictions
 from regrax.report.common import batch_title, interval_columns, rows_table, status_notes
 from regrax.report.tables import Report
 from regrax.results.base import Result, around, field, tidy_frame
+from regrax.runtime.placement import is_traced
+from regrax.runtime.programs import portable
 
 
 class PredictionArrays(NamedTuple):
@@ -112,7 +113,7 @@ def residuals(fit: Estimate, labels: Labels, X: Any, y: Any, member: Array = Non
     return precision.run(_difference, y, fitted, real=precision.real)
 
 
-@rearrangement
+@portable
 def _difference(y: Array, fitted: Array, *, real: Any) -> Array:
     return (y - fitted).astype(real, copy=False)
 
@@ -141,6 +142,6 @@ def with_errors(fit: Estimate, labels: Labels, X: Any, weights: Any) -> Predicti
     return Prediction(PredictionArrays(mean, se, df, noise, status), None)
 
 
-@rearrangement
+@portable
 def _weighted_noise(sigma: Array, weights: Array, *, real: Any) -> Array:
     return (sigma / blank(weights <= 0, root(weights * 1.0))).astype(real)

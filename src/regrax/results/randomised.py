@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from regrax.core.arrays import Array, static
-from regrax.core.batching import Batched, over_models
+from regrax.backend.arrays import Array, static
 from regrax.inputs import checks
 from regrax.inputs.precision import Precision
 from regrax.report.common import (
@@ -19,6 +18,7 @@ from regrax.report.common import (
 from regrax.report.tables import Report
 from regrax.resampling.wild_test import invert
 from regrax.results.base import Result, field, tidy_frame
+from regrax.runtime.batching import Batched, map_models
 
 
 @static
@@ -54,7 +54,7 @@ class WildTest(Result):
         clusters, p = self._arrays.forms.response.shape[-2:]
         size = job.count * job.work(clusters, p, 8).item_bytes
         precision = Precision.of((self._arrays, level))
-        return precision.run(over_models, invert, batch, level, job, model_bytes=size).bounds
+        return precision.run(map_models, invert, batch, level, job, model_bytes=size)
 
     def _columns(self, level: float, shown: float | None) -> dict[str, Array]:
         host = self._on_host()

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, blank, divide, namespace, split_length, static
-from regrax.core.staging import Kernel, rearrangement
+from regrax.backend.arrays import Array, blank, divide, namespace, split_length, static
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import computed
@@ -16,6 +15,7 @@ from regrax.report.tables import Report
 from regrax.resampling import intervals
 from regrax.resampling.scheme import Scheme
 from regrax.results.base import Result, cell_names, field, read_only, tidy_frame
+from regrax.runtime.programs import compiled, portable
 
 
 @static
@@ -169,7 +169,7 @@ class Bootstrap(_Resampled):
         return tidy_frame(self.shape, {"term": self.names}, self._columns(level, None))
 
 
-@Kernel
+@compiled
 def _draws(
     plan: Any, key: Array, index: Array, like: Array, *, scheme: Scheme, depth: int
 ) -> Array:
@@ -219,7 +219,7 @@ class Jackknife(_Resampled):
         return tidy_frame(self.shape, {"term": self.names}, self._columns())
 
 
-@rearrangement
+@portable
 def _jackknife_moments(estimate: Array, values: Array, counts: Array) -> tuple[Array, Array]:
     xp, counts = namespace(values), counts[..., None, :]
     errors = values.swapaxes(-1, -2) - estimate.reshape(*values.shape[:-2], -1, 1)

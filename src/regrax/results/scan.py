@@ -4,19 +4,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from regrax.core import distributions
-from regrax.core.arrays import Array
-from regrax.core.log_tail import log_t_two_sided
-from regrax.many.scan import Findings
+from regrax.backend.arrays import Array
+from regrax.many.scan import CandidateTests
 from regrax.report.common import interval_columns
 from regrax.report.scan import scan_report
 from regrax.report.tables import Report
+from regrax.results import tails
 from regrax.results.base import Result, around, field, tidy_frame
+from regrax.results.log_tail import log_t_two_sided
 from regrax.results.names import BatchLabels
 
 
 class ScanArrays(NamedTuple):
-    tests: Findings
+    tests: CandidateTests
     member: Array
 
     @property
@@ -43,7 +43,7 @@ class Scan(Result):
     @property
     def p(self) -> Array:
         """(m,) Two-sided p-values of `t`, computed when read."""
-        return distributions.t_two_sided(self.t, self.df_t)
+        return tails.t_two_sided(self.t, self.df_t)
 
     @property
     def log_p(self) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, Tree, blank, namespace, static
+from regrax.backend.arrays import Array, Constant, Tree, blank, namespace, static
 from regrax.inputs import checks
 from regrax.inputs.extras import require
 from regrax.report.tables import Report, table

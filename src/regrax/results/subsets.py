@@ -5,16 +5,18 @@ from typing import Self
 
 import numpy as np
 
-from regrax.core.arrays import Array, is_traced, namespace
-from regrax.core.batching import unflatten_batch
-from regrax.core.moments import Model
-from regrax.core.statistics import Estimate
+from regrax.backend.arrays import Array, namespace
+from regrax.fit.rows import Model
+from regrax.fit.statistics import Estimate
+from regrax.inference.covariance import Method
 from regrax.inputs import checks
 from regrax.inputs.precision import Precision
-from regrax.many.method import Method
 from regrax.many.subsets import Source, fit_subsets, included_terms
 from regrax.results.base import field
 from regrax.results.fit import Fit
+from regrax.runtime.batching import unflatten_batch
+from regrax.runtime.placement import is_traced
+from regrax.runtime.work import Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Recipe:
     """The shared factor, as a static label."""
 
     source: Source
+    resolution: tuple[float, ...] = ()
 
 
 class Subsets(Fit):
@@ -60,10 +63,10 @@ class Subsets(Fit):
     def _rebuilt(self, recipe: Recipe) -> Estimate:
         masks = self.masks.reshape(np.prod(self.shape, dtype=int), self.labels.n_columns)
         precision = Precision.of(self.coef)
-        method = Method(Model(self.labels.intercept, precision.real))
+        method = Method(Model(self.labels.intercept, precision.real, recipe.resolution))
 
         def rebuild() -> Estimate:
-            flat = fit_subsets(masks, recipe.source, method)
+            flat = fit_subsets(masks, recipe.source, method, Schedule())
             return unflatten_batch(flat, shape=self.shape)
 
         return precision.run(rebuild)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import Array, blank, divide, namespace, root
+from regrax.backend.arrays import Array, blank, divide, namespace, root
 
 
 class Moments(NamedTuple):

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.core.arrays import Array, Constant, Tree
-from regrax.core.chunking import Schedule, Work, map_chunks, runs_on_cpu
+from regrax.backend.arrays import Array, Constant, Tree
+from regrax.runtime.mapping import map_chunks
+from regrax.runtime.profile import profile_of
+from regrax.runtime.work import Schedule, Work
 
 # A round is what the host handles at once: short enough for progress, and small in memory.
 _BLOCKS_PER_ROUND = 32
@@ -75,8 +77,6 @@ def _chunk(
     words: Array,
     first: Array,
     parameters: dict[str, Array],
-    *,
-    refine: bool,
 ) -> list[Array]:
     def one(index: Array) -> list[Array]:
         arguments = jax.tree.leaves((words, first + index, parameters))
@@ -96,13 +96,13 @@ def run(
     """The leaves of the results of the replicates in `span`."""
     work = program.work(len(span), replace(schedule, progress=False))
     shared = (Constant(program), captured, words, np.uint32(span.start), parameters)
-    return map_chunks(_chunk, work, None, *shared, refine=False)
+    return map_chunks(_chunk, work, None, *shared)
 
 
 def rounds(program: Program, count: int, schedule: Schedule) -> Iterator[range]:
     """Spans of one length, so that they share compiled code; the last may run past `count`."""
     devices = 1 if schedule.mesh is None else schedule.mesh.size
-    block = program.work(count, schedule).block(runs_on_cpu()) * devices
+    block = program.work(count, schedule).block(profile_of()) * devices
     longest = min(
         _BLOCKS_PER_ROUND * block, max(block, _BYTES_PER_ROUND // max(program.result_bytes, 1))
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.inputs.extras import require
 from regrax.inputs.labels import MOST_PREDICTORS, TermGroup
 from regrax.inputs.tables.expressions import Factor, Numbers, State, evaluate, is_present, recoded

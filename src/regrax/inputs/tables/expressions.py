@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.inputs import checks
 from regrax.inputs.codes import as_labels, distinct_labels
 from regrax.inputs.extras import require

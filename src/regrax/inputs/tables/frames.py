@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.core.arrays import Array
+from regrax.backend.arrays import Array
 from regrax.inputs import checks
 from regrax.inputs.codes import Coding, as_labels, distinct_labels
 from regrax.inputs.extras import require

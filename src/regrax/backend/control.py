@@ -1,0 +1,109 @@
+"""Loops, branches and derivative rules that mean the same in NumPy and under JAX's transforms."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from regrax.backend.arrays import Array, Tree, leaves, namespace
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def precisely(function: F) -> F:
+    """Trace `function` with full-precision products, whatever the caller's settings."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            return function(*args, **kwargs)
+
+    return cast(F, traced)
+
+
+def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **options: Any) -> Any:
+    """`lax.scan`. The `options` are its hints to the compiler."""
+    if namespace(carry, items) is jnp:
+        return lax.scan(step, carry, items, **options)
+    structure, outputs = jax.tree.structure(items), []
+    for item in zip(*leaves(items), strict=True):
+        carry, output = step(carry, structure.unflatten(item))
+        outputs.append(output)
+    return carry, stacked(outputs) if leaves(outputs) else None
+
+
+def stacked(trees: list[Tree]) -> Tree:
+    xp = namespace(trees)
+    return jax.tree.map(lambda *parts: xp.stack(parts), *trees)
+
+
+def each(function: Callable[[Tree], Tree], items: Tree, together: int | None = None) -> Tree:
+    """`function` of each item along the first axis, compiled for so many `together`."""
+    if namespace(items) is jnp:
+        return lax.map(function, items, batch_size=together)
+    return scan(lambda _, item: (None, function(item)), None, items)[1]
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(condition: Array) -> Array:
+    """`any`, taken over every enclosing `vmap` too."""
+    return jnp.any(condition)
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
+    return anywhere(jnp.any(condition)), False
+
+
+def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if needed. Unlike `lax.cond`, a `vmap` skips it when no member needs it."""
+    if namespace(needed) is np:
+        return compute() if needed else otherwise
+
+    def choose() -> T:
+        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
+
+    return lax.cond(anywhere(needed), choose, lambda: otherwise)
+
+
+def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit: int) -> T:
+    """Apply `step` until `done`, at most `limit` times. It has no reverse-mode derivative."""
+
+    def unfinished(carry: tuple[Array, T]) -> Array:
+        return (carry[0] < limit) & ~done(carry[1])
+
+    def advance(carry: tuple[Array, T]) -> tuple[Array, T]:
+        return carry[0] + 1, step(carry[1])
+
+    carry = (0, state)
+    if namespace(state) is jnp:
+        return lax.while_loop(unfinished, advance, carry)[1]
+    while unfinished(carry):
+        carry = advance(carry)
+    return carry[1]
+
+
+def with_derivative(function: F, smooth: Callable[..., Tree]) -> F:
+    """`function(*args)`, with the derivatives of `smooth(its value, *args)`."""
+    ruled = jax.custom_jvp(function)
+
+    @ruled.defjvp
+    def rule(primals: Tree, tangents: Tree) -> Tree:
+        value = ruled(*primals)
+        nearby = functools.partial(precisely(smooth), lax.stop_gradient(value))
+        return value, jax.jvp(nearby, primals, tangents)[1]
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return function(*args) if namespace(args) is np else ruled(*args)
+
+    return cast(F, call)

@@ -1,1 +1,0 @@
-"""Least squares, distributions and chunking: pure, traceable JAX."""

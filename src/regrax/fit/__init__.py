@@ -1,0 +1,1 @@
+"""Least squares for one model: from its rows to its statistics."""

@@ -1,0 +1,156 @@
+"""The exact route from the rows, for a first pass that has not converged.
+
+Where the columns or y were badly scaled or nearly collinear, they are centred, scaled and
+orthonormalised by further passes. Then the coefficients are refined from accurate residuals.
+"""
+
+import functools
+from typing import NamedTuple
+
+from regrax.backend.arrays import (
+    Array,
+    barrier,
+    divide,
+    epsilon,
+    namespace,
+    root,
+    unit_scale,
+    where,
+)
+from regrax.backend.control import iterate, when
+from regrax.fit.design import Design, orthonormalised, tolerated_amplification
+from regrax.fit.moments import Moments, ResponseMoments, Scaling
+from regrax.fit.residuals import Line, doubled_sums, split_bits, split_sums
+from regrax.fit.response import Response, is_well_conditioned, response_of
+from regrax.fit.rows import Model, Reduce, Rows
+from regrax.fit.solve import Solution
+from regrax.fit.status import Status, flag
+from regrax.linalg import doubled
+from regrax.linalg.doubled import Doubled
+
+_MOST_PASSES = 12
+_MOST_STEPS = 8
+
+
+def refined(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> Solution:
+    """What still has not converged after this gets the status INACCURATE."""
+    again = ~(first.design.converged & first.response.well_scaled)
+    design, response = when(again, lambda: _factorised(rows, first, model, reduce), first)
+    response = _with_refined_coefficients(rows, design, response, model, reduce)
+    status, done = flag(~(design.converged & response.converged), Status.INACCURATE), again | True
+    solution = Solution(design._replace(converged=done), response._replace(converged=done))
+    return solution.flagged(status)
+
+
+class _Progress(NamedTuple):
+    design: Design
+    # What the last pass measured of y, and the change of basis that it led to.
+    moments: ResponseMoments
+    change: Array
+    started: Array
+
+
+def _factorised(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> Solution:
+    """Start again from centred and scaled columns, and take as many passes as they need."""
+    (rough, response), xp = first, namespace(first)
+    scaling, scales = _rescaled(rows, first, model, reduce)
+    unfitted, no = xp.diag(scales), xp.zeros((), bool)[()]
+    position = xp.arange(len(scales))
+
+    def improve(state: _Progress) -> _Progress:
+        old = state.design
+        _, gram, moments = reduce(
+            Moments.of, rows, scaling._replace(transform=old.transform), model
+        )
+        old = old._replace(
+            lengths=where(state.started, old.lengths, root(gram.diagonal()) / scales),
+            sums=where(state.started, old.sums, gram[model.ones] / scales[model.ones] / scales),
+        )
+        new, change = orthonormalised(old, gram, model)
+        # A column that leant on one now known to be noise has to start again.
+        leans = (new.transform != 0) & (position[:, None] < position)
+        tainted = (new.aliased[:, None] & leans).any(axis=0)
+        new = new._replace(
+            transform=where(tainted, unfitted, new.transform),
+            aliased=new.aliased & ~tainted,
+            converged=new.converged & ~tainted.any(),
+        )
+        return _Progress(new, moments, where(tainted, 0, change), ~no)
+
+    design = rough._replace(
+        shift=scaling.shift, transform=unfitted, aliased=xp.zeros_like(rough.aliased), converged=no
+    )
+    spread = None if model.intercept else (response.shift, response.shift)
+    start = _Progress(design, ResponseMoments(scales, response.shift, spread), unfitted, no)
+    design, moments, change, _ = iterate(improve, start, lambda x: x.design.converged, _MOST_PASSES)
+    response = response_of(design, change, moments, scaling, model)
+    status = response.status | first.response.status
+    return Solution(design.with_clean_relations(), response._replace(status=status))
+
+
+def _rescaled(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> tuple[Scaling, Array]:
+    """Shifts to the means, and powers of two that bring y and each probe column near length 1."""
+    design, response = first
+    mass = design.total_mass(model)
+    sizes, y_size, y_sum = reduce(_absolute_sums, rows, design.shift, response.shift, model)
+    shift = design.shift + design.sums[1:] / mass if model.intercept else design.shift
+    spread = y_size / mass
+    spread = where((spread > 0) & model.intercept, spread, spread + abs(response.shift))
+    scaling = Scaling(shift, response.shift + y_sum / mass, unit_scale(spread * root(mass)))
+    return scaling, unit_scale(sizes / root(mass))
+
+
+def _absolute_sums(rows: Rows, shift: Array, y_shift: Array, model: Model) -> tuple[Array, ...]:
+    deviations = rows.weigh(rows.deviations(y_shift))
+    sizes = rows.weigh(abs(rows.probe_columns(shift, model))).sum(axis=1)
+    return sizes, abs(deviations).sum(), deviations.sum()
+
+
+def _with_refined_coefficients(
+    rows: Rows, design: Design, rough: Response, model: Model, reduce: Reduce
+) -> Response:
+    """A well-conditioned design first gets one cheap step, which is nearly always enough."""
+    scales = unit_scale(divide(design.lengths, root(design.total_mass(model))))
+
+    def improve(state: tuple[Response, Array]) -> tuple[Response, Array]:
+        response, cheap = state
+        line = Line(design.shift, scales, response.coef, response.shift, response.scale)
+        sums = Doubled(response.coef, response.coef), response.ss_residual
+        for wanted, function in ((cheap, split_sums), (~cheap, doubled_sums)):
+            measure = functools.partial(reduce, function, rows, line, model)
+            sums = when(wanted & ~response.converged, measure, sums)
+        return _corrected(design, response, scales, *sums, cheap, model), cheap & False
+
+    start = rough, is_well_conditioned(design, model)
+    return iterate(improve, start, lambda state: state[0].converged, _MOST_STEPS)[0]
+
+
+def _corrected(
+    design: Design,
+    response: Response,
+    scales: Array,
+    cross: Doubled,
+    square: Array,
+    cheap: Array,
+    model: Model,
+) -> Response:
+    """One step of iterative refinement, from A'r and r'r."""
+    basis, origin, coef = design.basis(model), design.at_origin(model), response.coef
+    effects = cross.rounded() / scales @ basis
+    change, moved = basis @ effects, effects @ effects
+    ss_residual = square - moved
+    factors, y_shift = barrier(((origin * scales, coef / scales), response.shift * response.scale))
+    level = doubled.total(doubled.exact_product(*factors), axis=0)
+    intercept = doubled.add(level, Doubled(y_shift, change @ origin)).rounded() / response.scale
+    at_rounding = root(moved) <= 4 * epsilon(coef) * (abs(coef) * design.lengths).sum()
+    # The next step would be about eps * condition² times this one.
+    remainder = design.condition(model) ** 2 * root(moved)
+    converged = (remainder <= 1e-4 * root(response.ss_uncentred)) & (moved <= ss_residual)
+    reach = tolerated_amplification(coef) * 2.0 ** split_bits(coef)
+    resolved = response.ingredients(design) / reach**2 <= ss_residual
+    return response._replace(
+        coef=coef + change,
+        intercept=intercept,
+        ss_residual=ss_residual,
+        converged=where(cheap, converged & resolved, at_rounding | converged),
+    )

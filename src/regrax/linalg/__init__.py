@@ -1,0 +1,1 @@
+"""Small factorisations and extended precision, without LAPACK."""

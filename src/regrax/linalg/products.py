@@ -1,0 +1,80 @@
+"""Sums of products of columns, which lie along the last axis."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrax.backend.arrays import Array, namespace
+from regrax.backend.control import precisely
+
+
+def products(left: Array, right: Array) -> Array:
+    """Sums over rows of products of columns: (a, n) and (b, n) give (a, b)."""
+    if namespace(left, right) is np:
+        return left @ right.T
+    return jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())))
+
+
+def gram_of(columns: Array, weights: Array = None) -> Array:
+    return products(columns if weights is None else columns * weights, columns)
+
+
+def bordered_gram(columns: Array, z: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """A'WA, A'Wz and z'Wz. In a `vmap` over z alone, the first is formed once."""
+    return (_in_one_product if namespace(columns, z) is np else _bordered)(columns, z, weights)
+
+
+def _in_one_product(columns: Array, z: Array, weights: Array) -> tuple[Array, Array, Array]:
+    xp, q = namespace(columns, z), len(columns)
+    # On the CPU a width just short of a multiple of 4 is slower than that multiple.
+    padding = [xp.zeros_like(z[None])] if q % 4 == 2 else []
+    sums = gram_of(xp.concatenate([columns, z[None], *padding]), weights)
+    return sums[:q, :q], sums[:q, q], sums[q, q]
+
+
+_bordered = jax.custom_batching.custom_vmap(_in_one_product)
+
+
+@_bordered.def_vmap
+@precisely
+def _bordered_in_batch(
+    _size: int, batched: list[Any], columns: Array, z: Array, weights: Array
+) -> tuple[Any, Any]:
+    if batched[0] or batched[2]:
+        axes = [0 if is_batched else None for is_batched in batched]
+        return jax.vmap(_in_one_product, axes)(columns, z, weights), (True, True, True)
+    weighted = columns if weights is None else columns * weights
+    square = (z * z if weights is None else z * z * weights).sum(axis=1)
+    return (products(weighted, columns), products(z, weighted), square), (False, True, True)
+
+
+def pairs_of(size: int) -> tuple[Array, Array]:
+    left, right = np.triu_indices(size)
+    return left.astype(np.int32), right.astype(np.int32)
+
+
+def outer_products(columns: Array) -> Array:
+    """(m, n) columns give the m (m + 1) / 2 distinct products in each row.
+
+    Many weighted Gram matrices of the same rows are then one large matrix product.
+    """
+    if namespace(columns) is np:
+        left, right = (columns[x] for x in pairs_of(len(columns)))
+    else:
+        unchecked = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        left, right = (columns.at[x].get(**unchecked) for x in pairs_of(len(columns)))
+    return left * right
+
+
+def symmetric(pairs: Array) -> Array:
+    """Gram matrices, from sums of `outer_products` along the last axis."""
+    size = int((2 * pairs.shape[-1]) ** 0.5)
+    place = np.zeros((size, size), np.int32)
+    place[pairs_of(size)] = np.arange(pairs.shape[-1])
+    return pairs[..., np.maximum(place, place.T)]
+
+
+def has_finite_products(values: Array) -> Array:
+    """Whether products of such values are safe from NaN and overflow."""
+    return abs(values) < float(np.finfo(values.dtype).max) ** 0.45

@@ -1,0 +1,1 @@
+"""The only code that knows of devices, compilation, threads, chunks and retries."""

@@ -1,0 +1,144 @@
+"""One result for each item."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+from regrax.backend.arrays import Array, Constant, Tree, leaves
+from regrax.runtime.feeding import Feed, part_of
+from regrax.runtime.placement import device_of, holds_jax, is_traced, require_memory
+from regrax.runtime.profile import profile_of
+from regrax.runtime.programs import compiled, launch
+from regrax.runtime.progress import progress_bar
+from regrax.runtime.threads import in_order
+from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
+
+
+def map_items(function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree) -> Tree:
+    """`function(item, *shared)` along the first axis of `items`; with None, for each position."""
+    return map_chunks(_each_item, work._replace(portable=False), items, Constant(function), shared)
+
+
+def _each_item(positions: Array, chunk: Tree, function: Constant, shared: Tree) -> Tree:
+    return jax.vmap(lambda item: function.value(item, *shared))(
+        positions if chunk is None else chunk
+    )
+
+
+def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree) -> Tree:
+    """Join `function(positions, chunk, *shared)` over chunks of `items`' first axis."""
+    if work.suits_numpy((items, shared)):
+        with np.errstate(all="ignore"):
+            return function(np.arange(work.count, dtype=np.uint32), items, *shared)
+    mesh = work.schedule.mesh
+    devices, profile = 1 if mesh is None else mesh.size, profile_of((items, shared), mesh)
+    step = min(work.step(profile), -(-work.count // devices))
+    constants: dict[str, Any] = {"function": function, "step": step, "mesh": mesh}
+    if is_traced((items, shared)):
+        return launch(_map_block, np.uint32(0), items, shared, size=work.count, **constants)
+
+    # Every host must launch the calls of a mesh in one order.
+    threads = work.threads(profile) if mesh is None else 1
+    blocks = round_up(-(-work.count // (work.block(profile) * devices)), threads)
+    size = min(round_up(-(-work.count // blocks), step * devices), work.count)
+    feed = Feed(_map_block, items, shared, profile, spread=mesh is not None)
+
+    def run(start: int) -> Tree:
+        return feed.run(np.uint32(start), start, size, size=size, **constants)
+
+    starts, results = Cover(work.count, size).starts, Results(work.count)
+    with progress_bar(work.count, work.schedule.progress) as advance:
+        for start, block in zip(starts, in_order(run, starts, threads), strict=True):
+            results.store(start, block)
+            advance(start + size)
+    return results.joined()
+
+
+def _map_block(
+    first: Array,
+    items: Tree,
+    shared: Tree,
+    *,
+    function: Callable[..., Tree],
+    size: int,
+    step: int,
+    mesh: Mesh | None,
+) -> Tree:
+    def run(size: int, first: Array, items: Tree, shared: Tree) -> Tree:
+        def one_step(start: Array, chunk: Tree, length: int) -> Tree:
+            return function(jnp.arange(length, dtype=np.uint32) + start + first, chunk, *shared)
+
+        if size <= step:
+            return one_step(0, part_of(items, 0, size), size)
+        steps = Cover.evenly(size, step)
+        _, stacked = steps.scan(
+            lambda _, at, x: (None, one_step(at[0], x, steps.length)), None, items
+        )
+        return jax.tree.map(steps.join, stacked)
+
+    if mesh is None:
+        return run(size, first, items, shared)
+    return _across_devices(mesh, run, size, first, part_of(items, 0, size), shared)
+
+
+def _across_devices(
+    mesh: Mesh, run: Callable[..., Tree], size: int, first: Array, items: Tree, shared: Tree
+) -> Tree:
+    """Give each device an equal share, and every device all the results."""
+    share = -(-size // mesh.size)
+
+    def pad(leaf: Array) -> Array:
+        return jnp.pad(leaf, [(0, share * mesh.size - size)] + [(0, 0)] * (leaf.ndim - 1), "edge")
+
+    def on_device(first: Array, items: Tree, shared: Tree) -> Tree:
+        start = first + lax.axis_index("work").astype(np.uint32) * np.uint32(share)
+        return lax.all_gather(run(share, start, items, shared), "work", tiled=True)
+
+    whole, cut = PartitionSpec(), PartitionSpec("work")
+    line = Mesh(mesh.devices.ravel(), ("work",))
+    spread = jax.shard_map(
+        on_device, mesh=line, in_specs=(whole, cut, whole), out_specs=whole, check_vma=False
+    )
+    return jax.tree.map(lambda leaf: leaf[:size], spread(first, jax.tree.map(pad, items), shared))
+
+
+class Results:
+    """Blocks of results, joined in place on the host or at the end on a device."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.filled = 0
+        self.host: Tree = None
+        self.parts: list[Tree] = []
+
+    def store(self, start: int, block: Tree) -> None:
+        """A block may start before the last one ended."""
+        arrays = leaves(block)
+        repeated, self.filled = self.filled - start, start + len(arrays[0])
+        if not start and self.filled < self.count:
+            size = self.count * bytes_per_item(block)
+            require_memory(size, "Ask for fewer at a time.", device_of(block))
+            if not holds_jax(block):
+                self.host = jax.tree.map(
+                    lambda x: np.empty((self.count, *x.shape[1:]), x.dtype), block
+                )
+        if self.host is None:
+            self.parts.append(jax.tree.map(lambda x: x[repeated:], block) if repeated else block)
+        else:
+            for target, array in zip(leaves(self.host), arrays, strict=True):
+                target[start : self.filled] = array
+
+    def joined(self) -> Tree:
+        if self.host is not None:
+            return self.host
+        return self.parts[0] if len(self.parts) == 1 else _concatenated(self.parts)
+
+
+@compiled
+def _concatenated(parts: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)

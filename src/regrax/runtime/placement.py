@@ -1,0 +1,86 @@
+"""Where arrays lie: on the host, on a device, or in a trace."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrax.backend.arrays import Array, Tree, leaves, namespace
+
+_is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(map(_is_tracer_type, map(type, leaves(tree))))
+
+
+def holds_jax(tree: Tree) -> bool:
+    return namespace(tree) is not np
+
+
+def holds_host(tree: Tree) -> bool:
+    return any(namespace(leaf) is np for leaf in leaves(tree))
+
+
+@functools.cache
+def _started() -> tuple[str, int]:
+    """The default back end, and the process in which its threads run."""
+    return jax.default_backend(), os.getpid()
+
+
+def default_platform() -> str:
+    device = jax.default_device.value or _started()[0]
+    return str(getattr(device, "platform", device))
+
+
+def refuse_forked_child() -> None:
+    if _started()[1] != os.getpid():
+        raise RuntimeError(
+            "This process was forked from one that had started JAX, whose threads do not survive "
+            'a fork. Start workers with multiprocessing.get_context("spawn").'
+        )
+
+
+def device_of(tree: Tree) -> Any:
+    """That of the first concrete JAX array, or None."""
+    arrays = (x for x in leaves(tree) if isinstance(x, jax.Array) and not is_traced(x))
+    return next((next(iter(x.devices())) for x in arrays), None)
+
+
+def host_view(tree: Tree) -> Tree:
+    """NumPy views of the JAX arrays, if all lie in the host's memory and are tied to no device."""
+    arrays = [leaf for leaf in leaves(tree) if isinstance(leaf, jax.Array)]
+    if is_traced(arrays) or any(x.committed or x.device.platform != "cpu" for x in arrays):
+        return tree
+    return jax.tree.map(lambda x: fetched(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def host_copy(tree: Tree) -> Tree:
+    """With its NumPy arrays copied. JAX may read them long after their owner has moved on."""
+    return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def fetched(array: Array) -> Array:
+    """As a NumPy array, or a NumPy scalar."""
+    return np.asarray(array)[()]
+
+
+def device_memory(device: Any = None) -> float:
+    """Bytes of an accelerator's memory, or of the host's; infinite where it cannot be asked."""
+    if device is not None and (limit := (device.memory_stats() or {}).get("bytes_limit")):
+        return limit
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return math.inf
+
+
+def require_memory(size: int, remedy: str, device: Any = None) -> None:
+    available = device_memory(device)
+    if size > available:
+        raise MemoryError(
+            f"The results would take {size / 2**30:,.1f} GiB, but there are only "
+            f"{available / 2**30:,.1f} GiB of memory. {remedy}"
+        )

@@ -1,0 +1,140 @@
+"""Sums over items, with compensation for rounding. Their kernels are all in the array namespace."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrax.backend.arrays import Array, Constant, Tree, namespace
+from regrax.fit.rows import Rows
+from regrax.linalg import doubled
+from regrax.runtime.feeding import Feed, part_of
+from regrax.runtime.placement import is_traced
+from regrax.runtime.profile import profile_of
+from regrax.runtime.threads import in_order
+from regrax.runtime.work import Cover, Work, bucket, bytes_per_item, round_up
+
+# No profile cuts work as short as this, so a small fit need not ask.
+_NEVER_CUT_BYTES = 1 << 16
+
+
+def row_work(rows: Rows, least_step: int = 0) -> Work:
+    n, k = rows.X.shape
+    return Work(n, bytes_per_item(rows), efficient_step=max(least_step, 1024, 8 * k), portable=True)
+
+
+def sum_rows(function: Callable[..., Tree], rows: Rows, *shared: Tree) -> Tree:
+    """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them."""
+    if len(rows.X) <= 1024 and rows.X.nbytes <= _NEVER_CUT_BYTES:
+        return function(rows, *shared)
+    return sum_chunks(_of_fresh_rows, row_work(rows), rows, Constant(function), *shared)
+
+
+def _of_fresh_rows(fresh: Array, rows: Rows, function: Constant, *shared: Tree) -> Tree:
+    return function.value(rows.keeping(fresh), *shared)
+
+
+def sum_items(function: Callable[..., Tree], items: Tree, *shared: Tree) -> Tree:
+    """`sum_chunks`, for a function whose temporaries are a few times its items."""
+    work = Work(len(jax.tree.leaves(items)[0]), 4 * bytes_per_item(items), portable=True)
+    return sum_chunks(function, work, items, *shared)
+
+
+def sum_chunks(
+    function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree, halo: int = 0
+) -> Tree:
+    """Add up `function(fresh, chunk, *shared)` over chunks of `items`' first axis.
+
+    Chunks may overlap, so that all have one shape, and always do by `halo` items. `fresh` is
+    None or marks the items that no earlier chunk has counted.
+    """
+    profile, count = profile_of((items, shared)), work.count
+    step = max(min(work.step(profile), max(work.efficient_step, profile.longest_sum)), 4 * halo)
+    constants: dict[str, Any] = {"function": function, "step": step, "halo": halo}
+    if is_traced((items, shared)):
+        return _rounded(_sum_block(None, items, shared, size=count, **constants))
+    if work.suits_numpy((items, shared)):
+        return _sum_in_numpy(items, shared, count, **constants)
+
+    threads, size = work.threads(profile), max(step, Work(0, work.item_bytes).block(profile))
+    if count <= 8 * threads * size:
+        # A short sum is shared out evenly. Long ones all have blocks of one size, and so one code.
+        size = bucket(-(-count // round_up(-(-count // size), threads)))
+    size = min(max(size // step * step, step), count)
+    feed, blocks = Feed(_sum_block, items, shared, profile), Cover(count, size, min(halo, size - 1))
+
+    def run(place: tuple[int, int]) -> Tree:
+        return feed.run(np.int32(place[1]), place[0], size, size=size, **constants)
+
+    return _total(in_order(run, zip(blocks.starts, blocks.repeats, strict=True), threads))
+
+
+def _sum_in_numpy(
+    items: Tree, shared: Tree, count: int, *, function: Callable[..., Tree], step: int, halo: int
+) -> Tree:
+    def term(start: int) -> Tree:
+        first = max(start - halo, 0)
+        chunk = jax.tree.map(lambda leaf: leaf[first : start + step], items)
+        fresh = np.arange(first, min(start + step, count)) >= start if first < start else None
+        return function(fresh, chunk, *shared)
+
+    with np.errstate(all="ignore"):
+        if count <= step:
+            return function(None, items, *shared)
+        return _total(_widened(term(start)) for start in range(0, count, step))
+
+
+def _sum_block(
+    repeated: Array,
+    items: Tree,
+    shared: Tree,
+    *,
+    function: Callable[..., Tree],
+    size: int,
+    step: int,
+    halo: int,
+) -> Tree:
+    if size <= step:
+        fresh = None if repeated is None else jnp.arange(size) >= repeated
+        return _widened(function(fresh, part_of(items, 0, size), *shared))
+    steps = Cover.evenly(size, step, halo)
+
+    def term(at: tuple[Array, Array], chunk: Tree) -> Tree:
+        if repeated is None and not any(steps.repeats):
+            return _widened(function(None, chunk, *shared))
+        start, stale = (x.astype(np.int32) for x in at)
+        stale = stale if repeated is None else jnp.maximum(stale, repeated - start)
+        return _widened(function(jnp.arange(steps.length) >= stale, chunk, *shared))
+
+    start = jnp.zeros((), np.uint32)
+    shapes = jax.eval_shape(term, (start, start), part_of(items, start, steps.length))
+    zero = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    return steps.scan(lambda total, *args: (_add(total, term(*args)), None), zero, items)[0]
+
+
+class _Sum(doubled.Doubled):
+    """A running total, as opposed to a `Doubled` that is part of a term."""
+
+
+def _widened(terms: Tree) -> Tree:
+    return jax.tree.map(lambda term: _Sum(term, namespace(term).zeros_like(term)), terms)
+
+
+def _is_sum(node: Any) -> bool:
+    return isinstance(node, _Sum)
+
+
+def _add(totals: Tree, terms: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: _Sum(*doubled.add(a, b)), totals, terms, is_leaf=_is_sum)
+
+
+def _rounded(totals: Tree) -> Tree:
+    return jax.tree.map(_Sum.rounded, totals, is_leaf=_is_sum)
+
+
+def _total(terms: Iterable[Tree]) -> Tree:
+    with np.errstate(all="ignore"):
+        return _rounded(functools.reduce(_add, terms))
