@@ -12,8 +12,7 @@ from resampling_cases import CLUSTERS, STRATA, WEIGHTS, N, X, Y, refit
 from scipy import stats
 
 import regrax as rx
-from regrax.core.chunking import Schedule, Work
-from regrax.many import paired
+from regrax.many import rebased
 from regrax.resampling import intervals
 
 B = 400
@@ -82,16 +81,13 @@ def test_resamples_follow_shifts_and_units(key, shift, exponent):
     assert_allclose(moved.samples[:, 1:] / 10.0**exponent, base.samples[:, 1:], atol=1e-8)
 
 
-def small_tiles(rows):
-    return Work(rows.shape[1] * (rows.shape[1] + 1) // 2, 1, Schedule(batch_size=4))
-
-
-def test_threads_blocks_and_tiles_change_nothing(monkeypatch):
+@pytest.mark.parametrize("widest", [64, 0])
+def test_threads_blocks_and_tiles_change_nothing(monkeypatch, widest):
     expected = pairs().samples
     assert_allclose(pairs(n_resamples=60_001).samples[:B], expected, 1e-10)
-    monkeypatch.setattr(paired, "_MOST_STORED_BYTES", 0)
-    monkeypatch.setattr(paired, "_pair_tiles", small_tiles)
-    rows = np.arange(20_011) % N
+    monkeypatch.setattr(rebased, "_MOST_STORED_BYTES", 0)
+    monkeypatch.setattr(rebased, "_MOST_PAIRED_COLUMNS", widest)
+    rows = np.arange(20_011 + widest) % N
     boot = pairs(X[rows], Y[rows], n_resamples=3, interval="studentized")
     assert_allclose(boot.samples[2], coefficients(np.repeat(rows, boot.draws(2))), 1e-9)
     se = rx.ols(X[rows], Y[rows], frequencies=boot.draws(2), cov="HC3").se

@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import regrax as rx
-from regrax.core import random
-from regrax.resampling import blocks, multipliers
+from regrax.resampling import blocks, multipliers, random
 
 KEY = jnp.array([1, 2], "uint32")
 FLOAT32 = np.dtype("float32")

@@ -11,12 +11,11 @@ from reference import assert_matches
 from samples import regression, seeds, weighting
 
 import regrax as rx
-from regrax.core.moments import Model
-from regrax.core.rows import Data, Rows
+from regrax.fit.rows import Data, Model, Rows
+from regrax.inference.covariance import Method
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.many import groups
-from regrax.many.method import Method
-from regrax.many.picking import placed
+from regrax.runtime.work import Schedule
 
 
 def grouped(seed, sizes=(9, 14, 30, 67)):
@@ -71,12 +70,6 @@ def test_trouble_stays_in_its_group():
         assert_matches(fit.named(name), reference.fit(X[labels == name], y[labels == name]))
 
 
-def test_refitted_models_join_results_of_the_other_kind_of_array():
-    for first, second in [(np, jnp), (jnp, np)]:
-        parts = [(None, first.arange(4, dtype="f4")), (np.array([2]), second.full(1, 9, "f4"))]
-        assert placed(parts, 4).tolist() == [0, 1, 9, 3]
-
-
 def test_each_group_is_shifted_to_its_own_offset():
     X, y, labels = grouped(3)
     X = np.round(X * 64)
@@ -87,7 +80,7 @@ def test_each_group_is_shifted_to_its_own_offset():
 def test_small_groups_are_not_padded_to_the_largest(monkeypatch):
     shapes = []
 
-    def spy(data, _method):
+    def spy(data, _method, _schedule):
         shapes.append(data.rows.y.shape)
         return data.rows.keep.sum(axis=1)
 
@@ -96,7 +89,9 @@ def test_small_groups_are_not_padded_to_the_largest(monkeypatch):
     codes = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     data = Data(Rows(np.zeros((len(codes), 1)), np.zeros(len(codes))))
     method = Method(Model(True, np.dtype(float)), Heteroskedastic("HC0"))
-    np.testing.assert_array_equal(groups.fit_groups(data, codes, len(sizes), method), sizes)
+    np.testing.assert_array_equal(
+        groups.fit_groups(data, codes, len(sizes), method, Schedule()), sizes
+    )
     assert sum(map(np.prod, shapes)) < 1.5 * len(codes)
 
 

@@ -10,10 +10,8 @@ from reference import assert_matches
 from samples import flagged, regression
 
 import regrax as rx
-from regrax.core import chunking, feeding
-from regrax.core.elimination import eliminate
-from regrax.core.staging import precisely
-from regrax.many import single
+from regrax.backend.control import precisely
+from regrax.linalg.elimination import eliminate
 
 
 @pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39)])
@@ -34,32 +32,6 @@ def test_batches_of_eliminations_equal_cholesky(batch, size):
     assert_allclose(kept, np.linalg.cholesky(others @ others.mT).mT, atol=1e-11)
     identity = np.diag(np.arange(size) != 2)
     assert_allclose(whitener.mT @ grams @ whitener - identity, 0, atol=1e-12)
-
-
-def _copied(positions, chunk, *, refine):
-    return chunk, positions
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
-def test_blocks_are_read_in_place_at_every_alignment(dtype, monkeypatch):
-    monkeypatch.setattr(feeding, "_EMBEDDED_BYTES", range(1 << 31))
-    memory = np.random.default_rng(0).integers(0, 256, 1100).astype(dtype)
-    work = chunking.Work(331, 1, chunking.Schedule(batch_size=4))
-    for offset in range(65):
-        items = memory[offset : offset + 993].reshape(331, 3)
-        copy, positions = chunking.map_chunks(_copied, work, items, refine=False)
-        assert_array_equal(copy, items)
-        assert_array_equal(positions, np.arange(331))
-
-
-@pytest.mark.parametrize("cov", ["classical", "HC3"])
-def test_small_fits_take_the_brief_route_and_can_do_without_it(cov, monkeypatch):
-    X, y = regression(0, k=21)
-    expected = reference.fit(X, y, cov=cov)
-    assert_matches(rx.ols(X, y, cov=cov), expected)
-    assert single._fit_briefly._works
-    monkeypatch.setattr("regrax.core.host.calling_thread", lambda: None)
-    assert_matches(rx.ols(X, y, cov=cov), expected)
 
 
 def test_small_fits_work_under_a_users_mesh():
@@ -85,7 +57,7 @@ def test_small_float32_arrays_stay_float32_on_the_default_device():
 
 
 def test_a_constant_response_needs_no_refinement(monkeypatch):
-    monkeypatch.setattr(single, "_compiled_fit", None)
+    monkeypatch.setattr("regrax.many.models.refined", None)
     with flagged():
         fit = rx.ols(regression(0)[0], np.full(30, 0.1))
     assert fit.status == rx.Status.CONSTANT_Y
@@ -100,7 +72,7 @@ def test_opposite_extreme_units_give_no_made_up_t():
     assert np.isnan(fit.t[1:]).all()
 
 
-def test_later_blocks_are_refined_at_once_if_the_first_ones_were():
+def test_a_batch_in_which_nearly_all_models_need_refining():
     X, y = regression(0, batch=(400,))
     y = X.sum(axis=-1) + 1e-5 * y
     y[-1] = regression(1)[1]

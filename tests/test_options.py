@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 from option_cases import Case
 from option_entries import ENTRIES
 
-from regrax.core.chunking import Work
+from regrax.runtime.work import Work
 
 SEED = int(os.environ.get("REGRAX_OPTIONS_SEED", "0"))
 # Only one choice in sixteen is a formula, so each entry point starts from one.

@@ -39,7 +39,7 @@ def test_very_many_outcomes_are_cut_into_blocks_and_strips():
 
 @pytest.fixture
 def no_refits(monkeypatch):
-    for name in ("_refits", "_stacked_fits"):
+    for name in ("_refit", "map_fits"):
         monkeypatch.setattr(f"regrax.many.outcomes.{name}", None)
 
 

@@ -66,7 +66,7 @@ def test_hard_candidates_are_refitted_alone():
 
 
 def test_gaps_and_constant_candidates_need_no_refit(monkeypatch):
-    monkeypatch.setattr("regrax.many.scan._direct_tests", None)
+    monkeypatch.setattr("regrax.many.scan._exact_with", None)
     (X, y), candidates = regression(3), genotypes(3, float)
     candidates[:, 0] = 7
     candidates[np.random.default_rng(0).random((30, 6)) < 0.15] = np.nan

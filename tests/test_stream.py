@@ -11,13 +11,12 @@ from reference import assert_matches
 from samples import regression, seeds, weighting
 
 import regrax as rx
-from regrax.core.chunking import Schedule, Work
 
 
 @pytest.fixture(autouse=True)
 def short_pools(monkeypatch):
-    """So that a few rows are split between pools, and their factors merged."""
-    monkeypatch.setattr("regrax.many.stream._pool_work", lambda _: Work(0, 1, Schedule(12)))
+    """So that a pool holds two short chunks, and the pools' factors are merged."""
+    monkeypatch.setattr("regrax.calls.stream._POOL_BYTES", 2000)
 
 
 def chunks(cuts, *arrays):

@@ -12,7 +12,7 @@ from samples import regression, seeds, weighting
 
 import regrax as rx
 from regrax.calls import subsets as subsets_api
-from regrax.many import subsets as subsets_kernels
+from regrax.many import sweeping
 
 
 def assert_subsets_match(fit, X, y, rtol=1e-8, **options):
@@ -59,7 +59,7 @@ def test_a_collinear_column_is_aliased_only_beside_its_partner():
 
 def test_many_subsets_rebuild_their_bases_on_demand(monkeypatch):
     monkeypatch.setattr(subsets_api, "_MOST_KEPT_BASIS_BYTES", 0)
-    monkeypatch.setattr(subsets_kernels, "_FEWEST_SORTED_OPERATIONS", 0)
+    monkeypatch.setattr(sweeping, "_FEWEST_SORTED_OPERATIONS", 0)
     X, y = regression(2, k=5)
     masks = np.array([[0, 1, 0, 0, 1], [1, 1, 0, 1, 1], [0, 0, 0, 0, 0], [0, 0, 1, 1, 1]])
     fit = pickle.loads(pickle.dumps(rx.ols_subsets(X, y, masks)))

@@ -94,7 +94,7 @@ def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit:
 
 def with_derivative(function: F, smooth: Callable[..., Tree]) -> F:
     """`function(*args)`, with the derivatives of `smooth(its value, *args)`."""
-    ruled = jax.custom_jvp(function)
+    ruled = jax.custom_jvp(precisely(function))
 
     @ruled.defjvp
     def rule(primals: Tree, tangents: Tree) -> Tree:

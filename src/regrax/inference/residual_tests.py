@@ -1,5 +1,7 @@
 """Tests on the residuals. One pass gathers the Gram matrices of all auxiliary regressions."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from regrax.backend.arrays import (
@@ -14,7 +16,8 @@ from regrax.backend.arrays import (
     where,
     with_constant,
 )
-from regrax.fit.rows import Rows
+from regrax.fit.design import Design
+from regrax.fit.rows import Model, Rows
 from regrax.fit.statistics import Estimate
 from regrax.inference.hypotheses import Statistic
 from regrax.inference.scores import Fitted
@@ -37,8 +40,28 @@ class Battery:
         return self.lags if set(SERIAL_TESTS) & set(self.tests) else 0
 
 
+class Centre(NamedTuple):
+    """Where the unit constant lies, for a model without an intercept."""
+
+    # Its coordinates in the basis, and the length of what the basis leaves of it.
+    coordinates: Array
+    distance: Array
+
+    @classmethod
+    def of(cls, design: Design, model: Model) -> "Centre":
+        length = root(design.total_mass(model))
+        distance = where(design.aliased[-1], 0, divide(1.0, design.transform[-1, -1] * length))
+        return cls(divide(design.sums @ design.basis(model), length)[:-1], distance)
+
+    def standardised(self, q: Array) -> Array:
+        """Basis columns of mean square 1, made orthonormal about their means."""
+        direction, deviations = split_length(self.coordinates)[0], q - self.coordinates[:, None]
+        stretch = divide(1.0, self.distance) - 1
+        return deviations + stretch * direction[:, None] * (direction @ deviations)
+
+
 def residual_sums(
-    fresh: Array, rows: Rows, fitted: Fitted, fit: Estimate, battery: Battery
+    fresh: Array, rows: Rows, fitted: Fitted, centre: Centre | None, fit: Estimate, battery: Battery
 ) -> dict[str, Array]:
     """Every column is scaled to a mean square near 1, so that one floor suits all pivots."""
     xp, scores = namespace(rows, fit), fitted.scores(rows)
@@ -52,7 +75,9 @@ def residual_sums(
     first = int(fitted.model.intercept)
     # The weights put a scale on q, which is undone for the regressions that do not use them.
     unit = root(divide(fitted.mass, n))
-    unweighted = with_constant(q[first:] * unit, 1.0)
+    slopes = q[first:] * unit
+    # Products of columns that are nearly constant would seem collinear.
+    unweighted = with_constant(slopes if centre is None else centre.standardised(slopes), 1.0)
 
     def gram(*blocks: Array) -> Array:
         return gram_of(xp.concatenate(blocks), counts)
@@ -75,8 +100,13 @@ def residual_sums(
     if "jarque_bera" in battery.tests:
         sums["jarque_bera"] = xp.stack([e, e**2, e**3, e**4]) @ counts
     if "reset" in battery.tests:
-        trend = split_length(fit.effects[first:])[0] @ unweighted[1:]
-        powers = xp.stack([trend**power for power in range(2, battery.power + 1)])
+        direction = split_length(fit.effects[first:])[0]
+        trend = about_mean = direction @ slopes
+        if centre is not None:
+            # Beside X, these products span what the powers do, and are far from collinear.
+            mean = direction @ centre.coordinates
+            about_mean = divide(trend - mean, root(xp.maximum(1 - mean**2, centre.distance**2)))
+        powers = xp.stack([trend * about_mean**power for power in range(1, battery.power)])
         sums["reset"] = gram(q * root_weights, divide(powers * root_weights, unit), e[None])
     return sums
 

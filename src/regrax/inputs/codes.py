@@ -23,13 +23,16 @@ def is_nested(labels: Any) -> bool:
     return isinstance(labels, list | tuple) and len(labels) > 0 and np.ndim(labels[0]) > 0
 
 
-def as_labels(name: str, labels: Any) -> Array:
+def refuse_nested(name: str, labels: Any) -> None:
     if is_nested(labels):
         raise ValueError(
             f"{name} is a {type(labels).__name__} of {len(labels):,} labellings. For two-way "
             "clusters, give rx.Cluster a tuple of two. For one labelling for each model of a "
             "batch, stack them into an array."
         )
+
+
+def as_labels(labels: Any) -> Array:
     if isinstance(labels, jax.core.Tracer):
         return labels
     if isinstance(labels, np.ma.MaskedArray):

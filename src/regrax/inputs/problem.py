@@ -11,7 +11,7 @@ from regrax.fit.rows import Data, Model, Rows
 from regrax.fit.status import FATAL, Status
 from regrax.inference.covariance import Method
 from regrax.inputs import checks, covariances
-from regrax.inputs.codes import as_labels, has_label
+from regrax.inputs.codes import as_labels, has_label, refuse_nested
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
 from regrax.inputs.narrowing import narrowed_data, on_narrow_device
 from regrax.inputs.precision import Precision, as_numbers, resolution_of
@@ -130,6 +130,8 @@ def prepare(
     cov = covariances.option_of(cov)
     given |= cov.columns() | (extras or {})
     columns = {name: values for name, values in given.items() if values is not None}
+    for name in columns.keys() - NUMERIC_COLUMNS:
+        refuse_nested(name, columns[name])
     source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes)
     X, y, columns = _shaped(source, outcomes)
     rows = Rows(X, y, columns.pop("weights", None), columns.pop("frequencies", None))
@@ -183,7 +185,7 @@ def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Arr
             "To test many columns one at a time, use ols_scan."
         )
     columns = {
-        name: as_numbers(name, v) if name in NUMERIC_COLUMNS else as_labels(name, v)
+        name: as_numbers(name, v) if name in NUMERIC_COLUMNS else as_labels(v)
         for name, v in source.columns.items()
     }
     if outcomes:

@@ -7,7 +7,7 @@ from regrax.fit.rows import Data
 from regrax.fit.solve import Solution
 from regrax.inference.covariance import Method
 from regrax.inference.influence import row_measures
-from regrax.inference.residual_tests import Battery, residual_sums, residual_tests
+from regrax.inference.residual_tests import Battery, Centre, residual_sums, residual_tests
 from regrax.inference.scores import Fitted
 from regrax.many.models import conclude
 from regrax.runtime.mapping import map_chunks
@@ -33,5 +33,7 @@ def influence_of(data: Data, solution: Solution, method: Method, wanted: Constan
 def tests_of(data: Data, solution: Solution, method: Method, battery: Battery) -> Diagnosed:
     fitted, fit = Fitted.of(solution, method.model), conclude(data, solution, method)
     work = row_work(data.rows)
-    sums = sum_chunks(residual_sums, work, data.rows, fitted, fit, battery, halo=battery.reach)
+    centre = None if method.model.intercept else Centre.of(solution.design, method.model)
+    shared = fitted, centre, fit, battery
+    sums = sum_chunks(residual_sums, work, data.rows, *shared, halo=battery.reach)
     return Diagnosed(residual_tests(sums, fit, battery), fit.status)

@@ -237,12 +237,12 @@ class Fit(Result):
     @property
     def vif(self) -> Array:
         """(..., p) 1 / (1 - R²) of each column on the others; NaN for the intercept."""
-        return self._collinearity.vif
+        return read_only(self._collinearity.vif)
 
     @property
     def standardized_coef(self) -> Array:
         """(..., p) coef · sd(x) / sd(y); NaN for the intercept."""
-        return self._collinearity.standardized
+        return read_only(self._collinearity.standardized)
 
     def condition_number(self, *, scaled: bool = False) -> Array:
         """(...) The design's largest singular value over its smallest; infinite if aliased.

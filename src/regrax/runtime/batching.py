@@ -12,11 +12,16 @@ from regrax.backend.arrays import Array, Attempt, Constant, Tree, leaves, namesp
 from regrax.backend.control import stacked
 from regrax.runtime.fallback import map_attempts
 from regrax.runtime.mapping import map_items
+from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import driver, portable
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.work import Schedule, Work, fits_one_block
 
 Shape = tuple[int, ...]
+
+# So few long models share the code of a single one, at a millisecond or two each. Vectorised,
+# they would take seconds to compile, since their fallbacks could not wait until they are needed.
+_MOST_ONE_BY_ONE = 64
 
 
 class Batched(NamedTuple):
@@ -71,22 +76,27 @@ def map_models(
     Small models are vectorised. If there is a `quick` kernel they try that first, and `function`
     must be in the array namespace. A large model runs by itself, and cuts up its own work.
     """
+    shape, size = batch.shape(), model_bytes or batch.model_bytes()
+    small = schedule.mesh is not None or fits_one_block((batch.tree, shared), size)
+    if math.prod(shape) == 1 or not small:
+        return _one_by_one(function, batch, shared, schedule.progress)
+    work = Work(math.prod(shape), size, schedule, portable=True)
+    job = Constant((jax.tree.structure(batch.tree), quick, function))
+    if quick is None:
+        flat = map_items(_one_model, work, *batch.split(), job, shared)
+    else:
+        flat = map_attempts(_one_attempt, _one_model, work, *batch.split(), job, shared)
+    return unflatten_batch(flat, shape=shape)
+
+
+def _one_by_one(
+    function: Callable[..., Tree], batch: Batched, shared: Tree, progress: bool | None
+) -> Tree:
     if not (shape := batch.shape()):
         return _alone(batch.tree, shared, function=function)
-    count, size = math.prod(shape), model_bytes or batch.model_bytes()
-    own, common = batch.split()
-    structure = jax.tree.structure(batch.tree)
-    if count > 1 and (schedule.mesh is not None or fits_one_block((batch.tree, shared), size)):
-        work = Work(count, size, schedule, portable=True)
-        arguments = own, common, Constant((structure, quick, function)), shared
-        if quick is None:
-            return unflatten_batch(map_items(_one_model, work, *arguments), shape=shape)
-        return unflatten_batch(
-            map_attempts(_one_attempt, _one_model, work, *arguments), shape=shape
-        )
-    results = []
-    with progress_bar(count, schedule.progress) as advance:
-        for i in range(count):
+    (own, common), structure, results = batch.split(), jax.tree.structure(batch.tree), []
+    with progress_bar(math.prod(shape), progress) as advance:
+        for i in range(math.prod(shape)):
             model = _assembled(structure, jax.tree.map(itemgetter(i), own), common)
             results.append(_alone(model, shared, function=function))
             advance(i + 1)
@@ -104,11 +114,19 @@ def map_long_models(
 
     The mesh and the progress bar serve either the batch or the work within each model.
     """
-    outer, inner = Schedule(), schedule
-    if math.prod(batch.shape()) > 1 and fits_one_block((batch.tree, shared), model_bytes):
+    count, arrays = math.prod(batch.shape()), (batch.tree, shared)
+    worth_compiling = count > _MOST_ONE_BY_ONE or schedule.mesh is not None or is_traced(arrays)
+    if count > 1 and worth_compiling and fits_one_block(arrays, model_bytes):
         outer = Schedule(None, schedule.mesh, schedule.progress)
-        inner = Schedule(schedule.batch_size)
-    return map_models(function, batch, *shared, inner, model_bytes=model_bytes, schedule=outer)
+        return map_models(
+            function,
+            batch,
+            *shared,
+            Schedule(schedule.batch_size),
+            schedule=outer,
+            model_bytes=model_bytes,
+        )
+    return _one_by_one(function, batch, (*shared, schedule), None)
 
 
 @driver
