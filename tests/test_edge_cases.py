@@ -10,6 +10,7 @@ import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import flagged
+from scipy import stats
 
 import regrax as rx
 from regrax import Status
@@ -249,7 +250,13 @@ def test_huge_df_in_float32():
     X, response = jnp.array([-1.0, -1, 1, 1]), jnp.array([-1.0, 1, -1, 1])
     fit = rx.ols(X, response + slope * X, frequencies=np.full(4, m))
     assert (fit.df_resid, fit.p.dtype) == (4 * m - 2, np.float32)
-    assert_allclose([fit.t[1], fit.p[1]], [2, 0.0455002666], 1e-6)
+    # t has about a dozen roundings of eps / 2 behind it, and p magnifies t's error by
+    # 2 t pdf(t) / p = 4.75. That comes to 3.5e-6, within the 5 digits that are required.
+    eps, t = float(np.finfo(np.float32).eps), float(fit.t[1])
+    assert_allclose(t, 2, 6 * eps)
+    assert_allclose(float(fit.p[1]), 0.0455002666, (4.75 * 6 + 1) * eps)
+    # The tail is computed in float64, so at the t that was found it is rounded only once.
+    assert_allclose(float(fit.p[1]), 2 * stats.t.sf(t, 4 * m - 2), eps)
 
 
 def test_zero_weights():
