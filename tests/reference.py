@@ -318,3 +318,43 @@ def residual_tests(model, lags=1, power=3):
         kurtosis=stats.kurtosis(e, fisher=False),
         reset=SimpleNamespace(statistic=reset, df=power - 1, p=stats.f.sf(reset, power - 1, left)),
     )
+
+
+def least_squares(X, y, *, intercept=True, weights=None, frequencies=None, cov="classical"):
+    """The core of `fit` by Householder QR: quick, backward stable, and for any number of rows.
+
+    `variance` is NaN without residual df, and a robust one also if a unit has a leverage of 1.
+    `slack` is 1 less the largest leverage of a row or, for CR2 and CR3, of a cluster.
+    """
+    design, y, w, rows = _observations(X, y, intercept, weights, frequencies)
+    (n, p), root_w = design.shape, np.sqrt(w)
+    whole, b, kept = design * root_w[:, None], y * root_w, list(range(p))
+    while True:
+        Q, R = np.linalg.qr(whole[:, kept[:n]])
+        lost = abs(np.diag(R)) <= 1e-13 * _unit(R)
+        if not lost.any():
+            break
+        del kept[lost.argmax()]
+    kept = kept[:n]
+    A, df_resid = whole[:, kept], n - len(kept)
+    coef, reach, variance = np.full((3, p), np.nan)
+    coef[kept], reach[kept] = np.linalg.solve(R, Q.T @ b), np.linalg.norm(np.linalg.inv(R), axis=1)
+    e, h = b - A @ coef[kept], np.sum(Q**2, axis=1)
+    kind, slack = getattr(cov, "kind", cov), 1 - h.max(initial=0)
+    if kind in ("CR2", "CR3") and Q.size:
+        ids = cov.ids[rows]
+        slack = 1 - max(np.linalg.norm(Q[ids == g], 2) for g in set(ids)) ** 2
+    ways = getattr(cov, "ids", ())
+    lone = any(len(set(ids[rows])) < 2 for ids in (ways if type(ways) is tuple else [ways]))
+    undefined = lone or (kind in ("HC2", "HC3", "CR2", "CR3") and slack < 1e-9)
+    if df_resid and cov == "classical":
+        variance = reach**2 * (e @ e) / df_resid
+    elif df_resid and kept and not undefined:
+        variance[kept] = np.diag(_covariance(cov, A, b, e, rows, 1)[0])
+    return SimpleNamespace(
+        **{"coef": coef, "variance": variance, "aliased": np.isnan(coef), "ss_residual": e @ e},
+        **{"nobs": n, "rank": len(kept), "df_resid": df_resid, "slack": slack, "leverage": h},
+        # How far each coefficient can move when the fitted values move by a length of 1.
+        reach=reach,
+        **{"design": design, "y": y, "w": w, "rows": rows, "A": A, "b": b, "e": e, "Q": Q},
+    )
