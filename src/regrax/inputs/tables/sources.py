@@ -258,7 +258,7 @@ def _responses(labels: Labels, named: tuple[str, ...]) -> tuple[Variable, ...]:
 def row_index(X: Any, y: Any) -> Any:
     """The data's pandas index, unless that only counts the rows from 0; else None."""
     index = next((values.index for values in (X, y) if is_pandas(values)), None)
-    if index is None or (index.dtype.kind in "iu" and np.all(index == np.arange(len(index)))):
+    if index is None or (index.dtype.kind in "iu" and (index == np.arange(len(index))).all()):
         return None
     return index
 
