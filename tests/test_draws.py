@@ -93,3 +93,17 @@ def test_pairs_agree_with_scipy():
     theirs = stats.bootstrap(tuple(series(200)), slope, paired=True, method="basic", rng=0)
     boot = drawn("pairs")[0]
     assert np.all(abs(boot.conf_int()[1] - theirs.confidence_interval) < 4 * boot.mc_error()[1])
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_seed_is_the_jax_key_that_has_all_its_bits(x64):
+    def draws(key):
+        boot = rx.bootstrap(*series(20), key=key, n_resamples=5, interval="basic")
+        study = rx.simulate(jax.random.key_data, key=key, n_replicates=2)
+        return boot.draws(0).tolist(), study.values.tolist()
+
+    with jax.enable_x64(x64):
+        assert draws(2**32 - 1) == draws(jax.random.key(2**32 - 1))
+        assert draws(2**32 + 5) == draws(np.array([1, 5], "uint32")) != draws(5)
+        assert draws(jax.random.key(2**32 + 5)) == draws(2**32 + 5 if x64 else 5)
+        assert draws(2**64 - 1) == draws(np.full(2, 2**32 - 1, "uint32"))

@@ -12,7 +12,10 @@ from regrax.core.arrays import Array
 
 
 def key_words(key: Any) -> Array:
-    """A seed s gives the words of `jax.random.key(s)`, so the two are interchangeable."""
+    """A seed s gives its two halves, which are the words of `jax.random.key(s)` with x64 on.
+
+    With x64 off JAX keeps only the lower half, so the two then agree only for s < 2**32.
+    """
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
         if not 0 <= int(key) < 2**64:
             raise ValueError(f"key must be between 0 and 2**64 - 1, not {key}.")
