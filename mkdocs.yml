@@ -24,6 +24,7 @@ nav:
   - Simulation and scale: simulation.md
   - Frames and formulas: frames.md
   - Reports and plots: output.md
+  - Saving results: saving.md
   - Command line: command-line.md
   - Inside JAX: jax.md
   - Precision and limits: precision.md

@@ -3,6 +3,7 @@
 from regrax.calls.bootstrap import bootstrap, jackknife
 from regrax.calls.comparison import side_by_side
 from regrax.calls.diagnostics import diagnose, influence
+from regrax.calls.load import load
 from regrax.calls.many import ols_groups, ols_outcomes, ols_rolling
 from regrax.calls.multiplicity import adjust_p
 from regrax.calls.ols import f_test, ols
@@ -25,6 +26,7 @@ from regrax.results.resampled import Bootstrap, Jackknife
 from regrax.results.scan import Scan
 from regrax.results.simulation import Measure, Simulation
 from regrax.results.subsets import Subsets
+from regrax.storage.state import restore as _restore  # noqa: F401  (every pickle names it)
 
 __version__ = "0.1.0"
 
@@ -58,6 +60,7 @@ __all__ = [
     "f_test",
     "influence",
     "jackknife",
+    "load",
     "ols",
     "ols_groups",
     "ols_outcomes",

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from regrax.storage import state
+
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -69,8 +71,8 @@ class Report(str):
         report.title, report.tables, report.notes = title, tables, notes
         return report
 
-    def __getnewargs__(self) -> Any:
-        return self.title, self.tables, self.notes
+    def __reduce__(self) -> tuple[Any, ...]:
+        return state.reduced(self)
 
     def __repr__(self) -> str:
         return str(self)

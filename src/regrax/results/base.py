@@ -14,9 +14,10 @@ from regrax.core.staging import rearrangement
 from regrax.inputs import checks
 from regrax.inputs.extras import require
 from regrax.inputs.precision import computed
+from regrax.storage.files import Stored
 
 
-class Result:
+class Result(Stored):
     """An immutable pytree of `_arrays`, whose leading axes are the batch, and static `labels`."""
 
     _arrays: Tree
@@ -37,9 +38,6 @@ class Result:
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
-
-    def __reduce__(self) -> Any:
-        return type(self), (self._arrays, self.labels)
 
     @property
     def status(self) -> Array:

@@ -41,7 +41,7 @@ def _statistic(name: str, doc: str) -> Any:
 
 
 class Fit(Result):
-    """The result of least squares: an immutable pytree that can be pickled.
+    """The result of least squares: an immutable pytree that can be saved or pickled.
 
     Shapes start with the batch, written `...`; p counts the coefficients, intercept first.
     `fit[i]` picks models from a batch.

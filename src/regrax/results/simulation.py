@@ -1,6 +1,7 @@
 """`Simulation`, the result of a Monte Carlo study, and its summaries."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from regrax.inputs.extras import require
 from regrax.report.tables import Report, table
 from regrax.results.base import cell_names
 from regrax.simulation.moments import Moments
+from regrax.simulation.parameters import identity, shown
+from regrax.storage import state
+from regrax.storage.files import Stored
 
 _MOST_ROWS_SHOWN = 60
 
@@ -26,10 +30,24 @@ class Study:
     def shape(self) -> tuple[int, ...]:
         return tuple(len(values) for _, values in self.grid)
 
+    @functools.cached_property
+    def _identity(self) -> Any:
+        return identity(self.grid), self.n_replicates
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Study) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.n_replicates))
+
 
 class Running(NamedTuple):
     moments: Moments
     is_indicator: Constant
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle meets this directly inside an output of the user's own class.
+        return state.reduced(self)
 
 
 def output_names(output: str | tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
@@ -39,7 +57,7 @@ def output_names(output: str | tuple[str, ...], shape: tuple[int, ...]) -> list[
     return [name for each in output for name in cell_names(each, shape[1:])]
 
 
-class _Tabulated:
+class _Tabulated(Stored):
     """A result whose rows are the cells of a grid, crossed with the values of some outputs."""
 
     _study: Study
@@ -61,9 +79,10 @@ class _Tabulated:
         shape = self._study.shape
         names = output_names(output, np.shape(columns[0])[len(shape) :])
         flat = [np.reshape(x, (*shape, -1)) for x in columns]
+        grid = shown(list(self.grid.values()))
         return [
             [
-                *(v[i] for v, i in zip(self.grid.values(), cell, strict=True)),
+                *(v[i] for v, i in zip(grid, cell, strict=True)),
                 name,
                 *(x[*cell, j].item() for x in flat),
             ]
@@ -79,13 +98,13 @@ class _Tabulated:
     def summary(self) -> Report:
         """The same rows as a readable report."""
         title, header, rows = self._table()
-        shown = [
+        first = [
             [x if type(x) in (int, float) else str(x) for x in row]
             for row in rows[:_MOST_ROWS_SHOWN]
         ]
-        notes = [f"The first {len(shown)} of {len(rows):,} rows."] * (len(shown) < len(rows))
+        notes = [f"The first {len(first)} of {len(rows):,} rows."] * (len(first) < len(rows))
         return Report(
-            f"{title} over {self.n_replicates:,} replicates", [table(header, shown)], notes
+            f"{title} over {self.n_replicates:,} replicates", [table(header, first)], notes
         )
 
     def _repr_html_(self) -> str:
@@ -236,6 +255,8 @@ class Simulation(_Tabulated):
                 raise ValueError(
                     f"truth={truth!r} is not in the grid.{checks.suggestion(truth, self.grid)}"
                 )
+            if len({np.shape(x) for x in self.grid[truth]}) > 1:
+                raise ValueError(f"truth={truth!r} has values of different shapes in the grid.")
             values = np.asarray(self.grid[truth], float)
             lengths = [-1 if name == truth else 1 for name in self.grid]
             spare = len(shape) - len(lengths) - values.ndim + 1
@@ -255,8 +276,8 @@ class Simulation(_Tabulated):
         self, name: str, output: Any, moments: Moments, value: Array, error: Array
     ) -> Measure:
         failed = (self.n_replicates - moments.count).astype(np.int32)
-        shown = "value" if output is None else str(output)
-        named = tuple(map(str, output)) if isinstance(output, list) else shown
+        single = "value" if output is None else str(output)
+        named = tuple(map(str, output)) if isinstance(output, list) else single
         return Measure(value[()], error[()], failed[()], self._study, name, named)
 
     def _table(self) -> tuple[str, list[str], list[list[Any]]]:

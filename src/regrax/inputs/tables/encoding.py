@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from regrax.inputs.labels import MOST_PREDICTORS, TermGroup
 from regrax.inputs.tables.expressions import Factor, Numbers, State, evaluate, is_present, recoded
 from regrax.inputs.tables.formulas import Formula, Variable, blocks_of
 from regrax.inputs.tables.frames import Categories, Frame, is_numeral, numbers_of
+from regrax.storage.state import from_text, to_text
 
 MOST_CELLS = 1 << 30
 
@@ -32,8 +32,8 @@ class Encoding(NamedTuple):
 
     formula: Formula
     levels: tuple[Levels, ...] = ()
-    # Each expression's `State`, pickled, since it may hold arrays.
-    states: tuple[tuple[Variable, bytes], ...] = ()
+    # Each expression's `State`, as JSON, which is hashable.
+    states: tuple[tuple[Variable, str], ...] = ()
 
     @property
     def is_plain(self) -> bool:
@@ -53,7 +53,7 @@ class Evaluator:
     def __init__(self, frame: Frame, encoding: Encoding | None = None) -> None:
         self.frame = frame
         given = encoding.states if encoding else ()
-        self.states: dict[Variable, State] = {x: pickle.loads(state) for x, state in given}
+        self.states: dict[Variable, State] = {x: from_text(state) for x, state in given}
 
     def value(self, variable: Variable) -> Numbers | Factor:
         if variable.computed:
@@ -72,8 +72,8 @@ class Evaluator:
             raise ValueError("Each response of a formula must be one column.")
         return found[0] if len(found) == 1 else np.column_stack(found)
 
-    def frozen_states(self) -> tuple[tuple[Variable, bytes], ...]:
-        return tuple((x, pickle.dumps(state)) for x, state in self.states.items() if state)
+    def frozen_states(self) -> tuple[tuple[Variable, str], ...]:
+        return tuple((x, to_text(state)) for x, state in self.states.items() if state)
 
 
 def learn(formula: Formula, evaluator: Evaluator, others: Iterable[Array]) -> Encoded:

@@ -1,0 +1,1 @@
+"""Results as plain data: the state that files and pickles hold, whatever the classes are called."""
