@@ -1,8 +1,10 @@
+import functools
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -120,3 +122,89 @@ def test_progress_is_shown_only_where_it_is_wanted(capsys):
     assert capsys.readouterr().err == ""
     rx.simulate(lognormal, key=9, n_replicates=1001, progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+BETAS = np.array([[0.0, 1.0], [2.0, 0.0]])
+
+
+@pytest.mark.parametrize(
+    "betas", [list(BETAS), BETAS, jnp.asarray(BETAS), BETAS.astype(int), [*map(pd.Series, BETAS)]]
+)
+def test_arrays_in_the_grid_stay_arrays(betas, tmp_path):
+    def experiment(key, beta):
+        return {"double": 2 * beta, "zero": beta == 0}
+
+    made = rx.simulate(experiment, key=0, n_replicates=2, grid={"beta": betas})
+    made.save(tmp_path / "study")
+    loaded = rx.load(tmp_path / "study")
+    assert jax.tree.structure(loaded) == jax.tree.structure(made)
+    for study in (made, loaded):
+        assert_array_equal(study.grid["beta"][1] * 2, [4, 0])
+        assert_array_equal(study.values["zero"][:, 0], BETAS == 0)
+        bias = jax.jit(lambda study: study.bias("double", truth="beta"))(study)
+        assert_array_equal(bias.value, BETAS)
+        assert bias.to_frame().groupby("beta").bias.sum().to_dict() == {(0, 1): 1, (2, 0): 2}
+
+
+def test_a_grid_of_jax_arrays_works_on_a_mesh_and_under_a_trace():
+    grid = {"beta": jnp.asarray(BETAS), "scale": jnp.ones(1), "other": [jax.random.key(1)]}
+
+    def means(key, **options):
+        def experiment(key, beta, scale, other):
+            return scale * beta
+
+        study = rx.simulate(experiment, key=key, n_replicates=2, grid=grid, **options)
+        return study.mean().value[:, 0, 0]
+
+    assert_array_equal(jax.jit(means)(0), BETAS)
+    assert_array_equal(means(0, mesh=jax.sharding.Mesh(jax.devices(), ("devices",))), BETAS)
+
+
+def test_float_arrays_of_one_shape_share_a_trace_unless_their_values_are_needed():
+    traces = []
+
+    def total(key, beta):
+        traces.append(beta.shape)
+        return beta.sum()
+
+    def means(experiment, betas):
+        return rx.simulate(experiment, key=0, n_replicates=2, grid={"beta": betas}).mean().value
+
+    assert_array_equal(means(total, [*BETAS, np.ones(3)]), [1, 2, 3])
+    assert traces == [(2,), (3,)]
+    assert_array_equal(means(lambda key, beta: beta[beta != 0][0], BETAS), [1, 2])
+    assert_array_equal(means(lambda key, beta: np.linalg.norm(beta), BETAS), [1, 2])
+
+
+def test_containers_in_the_grid_keep_their_kind_and_are_copied():
+    seen, array = [], np.arange(2)
+    values = [[1, 2], (1, 2), {"a": array}, ([array], "b"), jax.random.key(1)]
+    expected = repr(values)
+    study = rx.simulate(
+        lambda key, x: seen.append(x) or 0, key=0, n_replicates=1, grid={"x": values}
+    )
+    array[:] = 9
+    assert repr(seen) == repr(list(study.grid["x"])) == expected
+    with pytest.raises(TypeError, match=r"grid\['x'\].*unhashable type: 'set'"):
+        rx.simulate(lambda key, x: 0, key=0, n_replicates=1, grid={"x": [{1}]})
+    ragged = rx.simulate(lambda key, x: 0, key=0, n_replicates=1, grid={"x": [[1], [1, 2]]})
+    with pytest.raises(ValueError, match="different shapes"):
+        ragged.bias(truth="x")
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_rbg_keys_give_each_replicate_its_own_draws_whatever_the_chunks(impl):
+    def inside(key):
+        return jax.random.bits(jax.random.key(jax.random.bits(key, dtype="uint32"), impl=impl))
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("devices",))
+    for experiment, key in (
+        (jax.random.bits, jax.random.key(3, impl=impl)),
+        (inside, jax.random.key(3)),
+    ):
+        expected = [experiment(jax.random.fold_in(key, i)) for i in range(7)]
+        for options in ({}, {"batch_size": 1}, {"batch_size": 3}, {"mesh": mesh}):
+            study = functools.partial(rx.simulate, experiment, n_replicates=7, **options)
+            assert_array_equal(study(key=key).values, expected)
+        traced = functools.partial(rx.simulate, experiment, n_replicates=7)
+        assert_array_equal(jax.jit(traced)(key=key).values, expected)

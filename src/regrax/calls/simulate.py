@@ -19,10 +19,12 @@ from regrax.inputs.problem import schedule_of
 from regrax.results.simulation import Running, Simulation, Study
 from regrax.simulation import replicates
 from regrax.simulation.moments import Moments
+from regrax.simulation.parameters import can_be_traced, detached, identity, is_array
 
 MOST_CELLS = 100_000
 
-_NEEDS_CONCRETE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)
+# JAX's complaints about a traced value are of these kinds, as is one about assigning to it.
+_NEEDS_CONCRETE = (TypeError, IndexError)
 
 
 def simulate(
@@ -43,9 +45,11 @@ def simulate(
 
     Args:
         key: An integer seed or a JAX key. Replicate i gets `jax.random.fold_in(key, i)`, in every
-            cell of the grid, so that differences between cells are not blurred by noise.
-        grid: Values for each parameter, which are crossed. Floats share compiled code. Integers
-            and anything else are compiled in, and so may set shapes.
+            cell of the grid, so that differences between cells are not blurred by noise. A
+            seed gives the key that `jax.random.key` makes of it with x64 on.
+        grid: Values for each parameter, which are crossed. An array reaches the experiment as an
+            array, and a list as a list. Floats share compiled code, as do float arrays of one
+            shape. Integers and anything else are compiled in, and so may set shapes.
         keep_values: If false, only running summaries are kept, in constant memory.
         batch_size: Replicates worked on at once. The default suits the device.
         mesh: A `jax.sharding.Mesh` whose devices share the work.
@@ -137,15 +141,26 @@ def _checked_grid(grid: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
     for name, values in grid.items():
         if is_traced(values):
             raise TypeError(f"grid[{name!r}] is traced. Close over traced values instead.")
+        if is_array(values) and values.ndim > 1:
+            # Under a trace, the rows of a concrete JAX array would be traced.
+            with jax.core.eval_context():
+                values = list(values)
         values = values.tolist() if hasattr(values, "tolist") else values
         values = (
             list(values)
             if isinstance(values, Iterable) and not isinstance(values, str)
             else [values]
         )
-        values = [x.item() if isinstance(x, np.generic) else _hashable(x) for x in values]
+        values = list(map(detached, values))
         if not values:
             raise ValueError(f"grid[{name!r}] has no values.")
+        try:
+            hash(identity(values))
+        except TypeError as error:
+            raise TypeError(
+                f"grid[{name!r}] must hold arrays, hashable values, or lists, tuples and dicts of "
+                f"them, but has an {error}."
+            ) from None
         if all(type(x) in (int, float) for x in values) and float in map(type, values):
             values = [float(x) for x in values]
         checked.append((name, tuple(values)))
@@ -154,22 +169,17 @@ def _checked_grid(grid: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
     return tuple(checked)
 
 
-def _hashable(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
 def _cell(
     experiment: Callable[..., Tree], kind: Any, n_words: int, parameters: dict[str, Any]
 ) -> Cell:
-    floats = {name: value for name, value in parameters.items() if type(value) is float}
+    floats = {name: value for name, value in parameters.items() if can_be_traced(value)}
     try:
-        return (*_program(experiment, kind, n_words, parameters, tuple(floats)), floats)
+        return (*_program(experiment, kind, n_words, parameters, floats), floats)
     except _NEEDS_CONCRETE:
         if not floats:
             raise
         # The experiment branches on a float, or makes a shape of it.
-        return (*_program(experiment, kind, n_words, parameters, ()), {})
+        return (*_program(experiment, kind, n_words, parameters, {}), {})
 
 
 def _program(
@@ -177,16 +187,15 @@ def _program(
     kind: Any,
     n_words: int,
     parameters: dict[str, Any],
-    traced: tuple[str, ...],
+    traced: dict[str, Array],
 ) -> tuple[replicates.Program, list[Array]]:
-    fixed: Any = tuple(
-        (n, type(value), value) for n, value in parameters.items() if n not in traced
-    )
-    slot = _slot(experiment, kind, fixed, traced, jax.enable_x64.value)
+    fixed = {name: value for name, value in parameters.items() if name not in traced}
+    types = tuple((name, np.shape(x), getattr(x, "dtype", None)) for name, x in traced.items())
+    slot = _slot(experiment, kind, identity(fixed), types, jax.enable_x64.value)
     if slot:
         return slot[0]
-    bound = functools.partial(experiment, **{name: value for name, _, value in fixed})
-    found = replicates.traced(bound, kind, n_words, dict.fromkeys(traced, 0.0))
+    bound = functools.partial(experiment, **detached(fixed))
+    found = replicates.traced(bound, kind, n_words, traced)
     # Tracers that the experiment closes over must not outlive their trace.
     if not is_traced(found[1]):
         slot.append(found)

@@ -28,6 +28,8 @@ class Program:
     shapes: Tree
     working_bytes: int
     calls_back: bool
+    # `vmap` over rbg keys draws from the first alone, so such replicates run one at a time.
+    sequential: bool
 
     def work(self, count: int, schedule: Schedule) -> Work:
         return Work(
@@ -49,12 +51,13 @@ def traced(
     arguments = (np.zeros(n_words, np.uint32), np.uint32(0), parameters)
     closed, shapes = jax.make_jaxpr(replicate, return_shape=True)(*arguments)
     equations = list(_equations(closed.jaxpr))
-    arrays = (
+    arrays = [
         v.aval for equation in equations for v in equation.outvars if hasattr(v.aval, "dtype")
-    )
+    ]
     size = _LIVE_ARRAYS * max((x.size * x.dtype.itemsize for x in arrays), default=1)
     calls_back = any("callback" in equation.primitive.name for equation in equations)
-    return Program(closed.jaxpr, shapes, size, calls_back), list(closed.consts)
+    sequential = any("rbg" in x.dtype.name for x in arrays)
+    return Program(closed.jaxpr, shapes, size, calls_back, sequential), list(closed.consts)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -82,7 +85,7 @@ def _chunk(
         arguments = jax.tree.leaves((words, first + index, parameters))
         return jax.core.eval_jaxpr(program.value.jaxpr, captured, *arguments)
 
-    return jax.vmap(one)(indices)
+    return jax.lax.map(one, indices) if program.value.sequential else jax.vmap(one)(indices)
 
 
 def run(
