@@ -34,7 +34,8 @@ def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **opti
     """`lax.scan`. The `options` are its hints to the compiler."""
     if namespace(carry, items) is jnp:
         return lax.scan(step, carry, items, **options)
-    structure, outputs = jax.tree.structure(items), []
+    structure: Any = jax.tree.structure(items)
+    outputs = []
     for item in zip(*leaves(items), strict=True):
         carry, output = step(carry, structure.unflatten(item))
         outputs.append(output)

@@ -72,7 +72,7 @@ def ols_subsets(
     data, method, run = problem.data, problem.method, problem.precision.run
     factor = problem.precision_for(data.rows).run(factor_of, data.rows, method.model)
     problem.report(factor.status)
-    source = Source(factor, data if method.covariance else data._replace(rows=None))
+    source = Source(factor, data if method.covariance else data._replace(rows=None))  # type: ignore[arg-type]
     labels: Labels = problem.labels
     basis_bytes = len(masks) * len(labels.terms) ** 2 * method.model.real.itemsize
     if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance:

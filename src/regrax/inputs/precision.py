@@ -73,7 +73,7 @@ def _leading_real(arrays: Tree) -> np.dtype[Any]:
 
 def resolution_of(values: Any, real: Any) -> float:
     """The epsilon of the floats that `values` are stored in, or 0 unless that is coarser."""
-    dtype = getattr(values, "dtype", None)
+    dtype: Any = getattr(values, "dtype", None)
     narrow = isinstance(dtype, np.dtype) and dtype.itemsize < real.itemsize
     return float(jnp.finfo(dtype).eps) if narrow and jnp.issubdtype(dtype, jnp.floating) else 0.0
 

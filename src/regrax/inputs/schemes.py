@@ -242,7 +242,8 @@ def chosen_scheme(scheme: Any, cov: Any) -> SchemeOption:
         if cov.dependence is Dependence.TIME:
             return Blocks()
         bound = getattr(cov, "n_clusters", None)
-        return Pairs(*labellings, n_clusters=bound[0] if isinstance(bound, tuple) else bound)
+        bound = bound[0] if isinstance(bound, tuple) else bound
+        return Pairs(labellings[0], n_clusters=bound) if labellings else Pairs()
     if not isinstance(scheme, SchemeOption):
         try:
             scheme = NAMED[checks.choice("scheme", scheme, tuple(NAMED))]

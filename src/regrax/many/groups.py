@@ -63,7 +63,7 @@ def _can_be_summed(data: Data, codes: Array, count: int, method: Method) -> bool
     if not (small and method.covariance is None and data.is_one_model()):
         return False
     wide = method.model.real == np.float64
-    return wide or np.bincount(codes).max() <= _MOST_SUMMED_ROWS_IN_FLOAT32
+    return bool(wide or np.bincount(codes).max() <= _MOST_SUMMED_ROWS_IN_FLOAT32)
 
 
 def _table_bytes(count: int, k: int) -> int:

@@ -1,5 +1,6 @@
 """From one model's rows to its statistics, and the same for each model of a batch."""
 
+import functools
 from collections.abc import Callable
 
 from regrax.backend.arrays import Array, Attempt, Constant, Tree, namespace
@@ -21,7 +22,7 @@ from regrax.runtime.work import Schedule
 
 
 def _solver(function: Callable[[Rows, Model], Solution]) -> Callable[[Rows, Model], Solution]:
-    smooth = with_derivative(function, lambda *arguments: replayed(*arguments, sum_rows))
+    smooth = with_derivative(function, functools.partial(replayed, reduce=sum_rows))
     return lambda rows, model: smooth(rows._replace(labels=None), model)
 
 

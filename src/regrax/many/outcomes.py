@@ -89,8 +89,8 @@ def _together(outcomes: _Outcomes, method: Method, schedule: Schedule) -> Estima
     arguments = own.rows, own.origins.y, sheet, shared, model
     attempts = map_columns(_from_sums, *arguments, schedule=schedule, finish_bytes=size)
     work = Work(len(own.rows.y), bytes_per_item(own) * (q + 1), efficient_step=32, portable=True)
-    arguments = own, common, layout, shared.geometry, method
-    fits = fallback(attempts, lambda positions: map_at(positions, _refit, work, *arguments))
+    refit = own, common, layout, shared.geometry, method
+    fits = fallback(attempts, lambda positions: map_at(positions, _refit, work, *refit))
     return fits if gaps else fits._replace(geometry=_for_all(shared.geometry, count=work.count))
 
 

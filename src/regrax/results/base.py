@@ -15,9 +15,10 @@ from regrax.inputs.precision import computed
 from regrax.results import tails
 from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
+from regrax.storage.files import Stored
 
 
-class Result:
+class Result(Stored):
     """An immutable pytree of `_arrays`, whose leading axes are the batch, and static `labels`."""
 
     _arrays: Tree
@@ -38,9 +39,6 @@ class Result:
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
-
-    def __reduce__(self) -> Any:
-        return type(self), (self._arrays, self.labels)
 
     @property
     def status(self) -> Array:

@@ -88,7 +88,7 @@ def placed(whole: Tree, positions: Array, part: Tree) -> Tree:
     def place(target: Array, values: Array) -> Array:
         if namespace(target, values) is jnp:
             return target.at[positions].set(values)
-        target = np.require(target, requirements="WO")
+        target = np.require(target, requirements=["W", "O"])
         target[positions] = values
         return target
 

@@ -52,7 +52,7 @@ def device_of(tree: Tree) -> Any:
 
 def host_view(tree: Tree) -> Tree:
     """NumPy views of the JAX arrays, if all lie in the host's memory and are tied to no device."""
-    arrays = [leaf for leaf in leaves(tree) if isinstance(leaf, jax.Array)]
+    arrays: list[Array] = [leaf for leaf in leaves(tree) if isinstance(leaf, jax.Array)]
     if is_traced(arrays) or any(x.committed or x.device.platform != "cpu" for x in arrays):
         return tree
     return jax.tree.map(lambda x: fetched(x) if isinstance(x, jax.Array) else x, tree)

@@ -42,7 +42,7 @@ def launch(function: Callable[..., Tree], /, *args: Tree, **constants: Any) -> T
     """`function(*args, **constants)` through XLA, with JAX results."""
     arrays, structure = jax.tree.flatten(args)
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in arrays)
-    signature = function, tuple(constants.items()), structure, types
+    signature: Any = function, tuple(constants.items()), structure, types
     if is_traced(arrays):
         return _program(*signature, False)(*arrays)
     refuse_forked_child()
