@@ -76,6 +76,21 @@ def polars_ds_report(X, y):
     return call
 
 
+def fereg_fit(X, y, clusters=None):
+    import fereg
+    import pandas as pd
+
+    frame = pd.DataFrame(X, columns=[f"x{j}" for j in range(X.shape[1])])
+    formula, frame = "y ~ " + " + ".join(frame.columns), frame.assign(y=y, cluster=clusters)
+    options = {"vcov": "iid" if clusters is None else {"CRV1": "cluster"}}
+
+    def call():
+        fit = fereg.feols(formula, frame, copy_data=False, store_data=False, **options)
+        return fit.coef().to_numpy(), fit.se().to_numpy(), fit._r2
+
+    return call
+
+
 def from_normal_equations(xp, design, y, solve):
     coef, inverse = solve(design, y)
     residuals = y - (design @ coef[..., None])[..., 0]
@@ -114,7 +129,7 @@ def stacked(models=20_000, n=100, k=5, noise=1, order="C", interface="numpy"):
     # The slower peers fit only some of a large batch.
     few = min(models, 20_000, max(1, int(2e9 / (n * (k + 20) ** 2))))
     peers = [
-        Peer("polars-ds", lambda: polars_ds_report(X[:few], y[:few]), 40, few / models),
+        Peer("polars-ds", lambda: polars_ds_report(X[:few], y[:few]), 35, few / models),
         Peer("tuned NumPy", lambda: tuned_numpy(X, y), 2),
         Peer("plain JAX", lambda: plain_jax(X[:few], y[:few]), 10, few / models),
     ]
@@ -125,7 +140,7 @@ def stacked(models=20_000, n=100, k=5, noise=1, order="C", interface="numpy"):
 def tall(n=2_000_000, k=20, noise=1, order="C", interface="numpy"):
     X, y = regression_data(n, k, noise=noise, order=order)
     size = describe(n, k, noise=noise, order=order, interface=interface)
-    peers = [Peer("polars-ds", lambda: polars_ds_report(X, y), 4)]
+    peers = [Peer("fereg", lambda: fereg_fit(X, y), 3)]
     return Contest(size, ours(X, y, interface), peers, **tolerances(interface))
 
 
@@ -149,7 +164,7 @@ def small(n=100, k=4, cov="classical", condition=1, interface="numpy"):
         return call
 
     size = describe(n, k, cov=cov, condition=condition, interface=interface)
-    peers = [Peer("statsmodels", statsmodels, 2)]
+    peers = [Peer("statsmodels", statsmodels, 0.33)]
     return Contest(size, through(interface, call, X, y), peers, **tolerances(interface))
 
 

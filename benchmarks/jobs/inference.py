@@ -17,6 +17,7 @@ import numpy as np
 
 import regrax as rx
 from benchmarks.harness import Contest, Job, Peer, regression_data
+from benchmarks.jobs.fits import fereg_fit
 
 LOOPED_MODELS = 50
 
@@ -232,12 +233,22 @@ def quietly(call: Callable[[], Any]) -> Callable[[], Any]:
     return quiet
 
 
-def one_model(
-    feature: str, n: int = 100_000, k: int = 10, target: float = 2, order: str = "C"
-) -> Contest:
-    data, (regrax, peer) = sample(n, k, clusters=1000, order=order), FEATURES[feature]
-    peers = [Peer("statsmodels", lambda: quietly(lambda: peer(data)), target)]
-    return Contest(f"n={n:,}, k={k}" + ", Fortran" * (order == "F"), lambda: regrax(data), peers)
+def one_model(feature: str, n: int = 100_000, k: int = 10) -> Contest:
+    data, (regrax, peer) = sample(n, k, clusters=1000), FEATURES[feature]
+    peers = [Peer("statsmodels", lambda: quietly(lambda: peer(data)))]
+    return Contest(f"n={n:,}, k={k}", lambda: regrax(data), peers)
+
+
+def clustered(n: int = 1_000_000, k: int = 10, order: str = "C") -> Contest:
+    X, y = regression_data(n, k, order=order)
+    ids = np.random.default_rng(1).integers(0, 1000, n)
+
+    def call() -> tuple[Any, ...]:
+        fit = rx.ols(X, y, cov=rx.Cluster(ids))
+        return fit.coef, fit.se, fit.r2
+
+    peers = [Peer("fereg", lambda: fereg_fit(X, y, ids), 1.9)]
+    return Contest(f"n={n:,}, k={k}" + ", Fortran" * (order == "F"), call, peers)
 
 
 def many_models(feature: str, models: int = 10_000, n: int = 100, k: int = 5) -> Contest:
@@ -254,7 +265,7 @@ def many_models(feature: str, models: int = 10_000, n: int = 100, k: int = 5) ->
 JOBS = [
     Job(
         "clustered errors, 1000 clusters",
-        functools.partial(one_model, "CR1", n=1_000_000, target=5),
+        clustered,
         [{"n": 100_003}, {"n": 5_000_000}, {"k": 1}, {"n": 200_000, "k": 50}, {"order": "F"}],
     ),
     *(Job(f"inference: {name}", functools.partial(one_model, name)) for name in FEATURES),

@@ -142,7 +142,7 @@ def groups(
         return call
 
     size = f"{n:,} rows, k={k}, {count:,} groups" + f", one of {giant:,}" * (giant > 0)
-    peer = Peer("polars-ds", polars_ds, 10)
+    peer = Peer("polars-ds", polars_ds, 12)
     return contest(size, via, lambda *data: read(rx.ols_groups(*data, labels)), (X, y), peer)
 
 

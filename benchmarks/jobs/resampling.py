@@ -89,7 +89,7 @@ def pairs(n=1000, k=10, count=10_000, interface="numpy", **options):
         return lambda: spread(np.asarray(call()))
 
     peers = [
-        Peer("scipy", lambda: scipy_bootstrap((np.arange(n),), by_rows, few), 8, share),
+        Peer("scipy", lambda: scipy_bootstrap((np.arange(n),), by_rows, few), 7, share),
         Peer("tuned NumPy", lambda: tuned_numpy, 2, share),
         Peer("plain JAX", with_plain_jax, 10, share),
     ]
@@ -97,16 +97,17 @@ def pairs(n=1000, k=10, count=10_000, interface="numpy", **options):
     return monte_carlo_contest(size, our_bootstrap(X, y, count, interface), peers, count)
 
 
+def hc3(design, y):
+    weights = np.linalg.inv(design.mT @ design) @ design.mT
+    coef = weights @ y[..., None]
+    slack = 1 - np.einsum("...np,...pn->...n", design, weights)
+    errors = (y - (design @ coef)[..., 0]) / slack
+    return coef[..., 0], np.sqrt((weights**2 @ errors[..., None] ** 2)[..., 0])
+
+
 def studentized(n=1000, k=10, count=10_000):
     X, y = regression_data(n, k)
     design = with_ones(X)
-
-    def hc3(design, y):
-        weights = np.linalg.inv(design.mT @ design) @ design.mT
-        coef = weights @ y[..., None]
-        slack = 1 - np.einsum("...np,...pn->...n", design, weights)
-        errors = (y - (design @ coef)[..., 0]) / slack
-        return coef[..., 0], np.sqrt((weights**2 @ errors[..., None] ** 2)[..., 0])
 
     def with_scipy():
         estimate, se = hc3(design, y)
@@ -120,6 +121,24 @@ def studentized(n=1000, k=10, count=10_000):
     ours = our_bootstrap(X, y, count, interval="studentized")
     size = f"{describe(n, k)}, {count:,} resamples"
     return monte_carlo_contest(size, ours, [Peer("scipy", with_scipy, 8)], count)
+
+
+def wide(n=2000, k=300, count=99):
+    """Both sides give the mean width of their studentized intervals."""
+    X, y = regression_data(n, k)
+    design = with_ones(X)
+
+    def ours():
+        return (np.diff(rx.bootstrap(X, y, key=0, n_resamples=count).conf_int()).mean(),)
+
+    def loop():
+        rng, (estimate, se) = np.random.default_rng(0), hc3(design, y)
+        refits = (hc3(design[rows], y[rows]) for rows in rng.integers(0, n, (count, n)))
+        pivots = [(coef - estimate) / errors * se for coef, errors in refits]
+        return (spread(np.array(pivots))[1].mean(),)
+
+    size = f"{describe(n, k)}, {count:,} resamples"
+    return Contest(size, ours, [Peer("NumPy loop", lambda: loop, 1)], rtol=0.05)
 
 
 def other_scheme(name):
@@ -192,7 +211,7 @@ def blocks(n=2000, k=5, length=20, count=10_000):
 
     ours = our_bootstrap(X, y, count, scheme=rx.Blocks(length, "stationary"))
     size = f"{describe(n, k)}, length {length}, {count:,} resamples"
-    return monte_carlo_contest(size, ours, [Peer("arch", with_arch, 10)], count)
+    return monte_carlo_contest(size, ours, [Peer("arch", with_arch, 12)], count)
 
 
 def wild_test(n=20_000, k=10, clusters=50, count=99_999):
@@ -221,7 +240,7 @@ def wild_test(n=20_000, k=10, clusters=50, count=99_999):
         return call
 
     size = f"{describe(n, k)}, {clusters} clusters, {count:,} draws"
-    return Contest(size, ours, [Peer("wildboottest", with_wildboottest, 80)], atol=3 / count**0.5)
+    return Contest(size, ours, [Peer("wildboottest", with_wildboottest, 65)], atol=3 / count**0.5)
 
 
 def permutation(n=100, k=4, outcomes=5000, count=1000):
@@ -239,7 +258,7 @@ def permutation(n=100, k=4, outcomes=5000, count=1000):
         return lambda: (10 ** -permuted_ols(X[:, :1], Y, X[:, 1:], **options)["logp_max_t"][0],)
 
     size = f"{describe(n, k)}, {outcomes:,} outcomes, {count:,} permutations"
-    return Contest(size, ours, [Peer("nilearn", with_nilearn, 5)], atol=3 / count**0.5)
+    return Contest(size, ours, [Peer("nilearn", with_nilearn, 4.3)], atol=3 / count**0.5)
 
 
 def in_float64_study(experiment, replicates):
@@ -331,6 +350,7 @@ JOBS = [
         wild_test,
         [{"n": 2000, "count": 9999}, {"n": 200_000}, {"k": 1}, {"k": 50}],
     ),
+    Job("wide default bootstrap", wide, [{"k": 50}]),
     Job("max-T permutation", permutation, [{"outcomes": 500}, {"outcomes": 50_021}, {"n": 1000}]),
     Job("bootstrap inside a simulation", nested, [{"replicates": 2000}]),
     Job("power study", power, [{"replicates": 10_000}, {"replicates": 1_000_000}]),

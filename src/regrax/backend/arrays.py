@@ -119,7 +119,10 @@ def finite(values: Array) -> Array:
     """`values`, with zeros for NaN and infinity."""
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
-    return where(namespace(values).isfinite(values), values, values.dtype.type(0))
+    usable = namespace(values).isfinite(values)
+    if type(values) is np.ndarray and usable.all():
+        return values
+    return where(usable, values, values.dtype.type(0))
 
 
 def constant(tree: T) -> T:
@@ -158,6 +161,11 @@ def _moderated(vectors: Array) -> tuple[Array, Array, Array]:
     largest = constant(abs(vectors).max(axis=-1, initial=0))
     moderate = vectors * divide(1.0, largest)[..., None]
     return moderate, root((moderate * moderate).sum(axis=-1)), largest
+
+
+def as_columns(X: Array, dtype: Any) -> Array:
+    """The transpose in another type. NumPy is several times faster along rows that are long."""
+    return X.T.astype(dtype, order="C", copy=False) if type(X) is np.ndarray else X.T.astype(dtype)
 
 
 def with_constant(columns: Array, value: Array, *, last: bool = False) -> Array:

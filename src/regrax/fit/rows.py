@@ -9,6 +9,7 @@ import numpy as np
 from regrax.backend.arrays import (
     Array,
     Tree,
+    as_columns,
     entry_at,
     finite,
     leaves,
@@ -91,7 +92,7 @@ class Rows(NamedTuple):
 
     def columns(self, shift: Array, intercept: bool) -> Array:
         """The design, transposed to (p, n): a row of ones if any, then X - shift."""
-        columns = (self.X.astype(shift.dtype, copy=False) - shift).T
+        columns = as_columns(self.X, shift.dtype) - shift[:, None]
         return self.masked(with_constant(columns, 1.0) if intercept else columns)
 
     def probe_columns(self, shift: Array, model: Model) -> Array:
@@ -101,7 +102,7 @@ class Rows(NamedTuple):
         """
         if model.intercept:
             return self.columns(shift, True)
-        return self.masked(with_constant(self.X.T.astype(model.real), 1.0, last=True))
+        return self.masked(with_constant(as_columns(self.X, model.real), 1.0, last=True))
 
     def deviations(self, y_shift: Array) -> Array:
         return self.masked(self.y.astype(y_shift.dtype, copy=False) - y_shift)

@@ -13,7 +13,7 @@ from regrax.backend.arrays import Array, Constant, Tree, leaves
 from regrax.runtime.feeding import Feed, part_of
 from regrax.runtime.placement import device_of, holds_jax, is_traced, require_memory
 from regrax.runtime.profile import profile_of
-from regrax.runtime.programs import compiled, launch
+from regrax.runtime.programs import compiled
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.threads import in_order
 from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
@@ -40,7 +40,7 @@ def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: 
     step = min(work.step(profile), -(-work.count // devices))
     constants: dict[str, Any] = {"function": function, "step": step, "mesh": mesh}
     if is_traced((items, shared)):
-        return launch(_map_block, np.uint32(0), items, shared, size=work.count, **constants)
+        return compiled(_map_block)(np.uint32(0), items, shared, size=work.count, **constants)
 
     # Every host must launch the calls of a mesh in one order.
     threads = work.threads(profile) if mesh is None else 1

@@ -11,6 +11,9 @@ import numpy as np
 from regrax.backend.arrays import Array, Tree, leaves, namespace
 
 _is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
+_is_concrete_jax_type = functools.cache(
+    lambda kind: issubclass(kind, jax.Array) and not _is_tracer_type(kind)
+)
 
 
 def is_traced(tree: Tree) -> bool:
@@ -46,7 +49,7 @@ def refuse_forked_child() -> None:
 
 def device_of(tree: Tree) -> Any:
     """That of the first concrete JAX array, or None."""
-    arrays = (x for x in leaves(tree) if isinstance(x, jax.Array) and not is_traced(x))
+    arrays = (x for x in leaves(tree) if _is_concrete_jax_type(type(x)))
     return next((next(iter(x.devices())) for x in arrays), None)
 
 

@@ -40,7 +40,7 @@ def _cpu() -> Profile:
     return Profile(
         step_bytes=1 << 19,
         bytes_in_flight=1 << 27,
-        steps_per_block=10,
+        steps_per_block=24,
         # Longer products of a few columns are handed to XLA's threads, which slows them.
         longest_sum=4096,
         threads=min(cores or 1, _MOST_THREADS),

@@ -38,8 +38,10 @@ def _program(function: Any, constants: Any, structure: Any, _types: Any, on_cpu:
     return jax.jit(flat, compiler_options=cpu_compiler_options() if on_cpu else None)
 
 
-def launch(function: Callable[..., Tree], /, *args: Tree, **constants: Any) -> Tree:
-    """`function(*args, **constants)` through XLA, with JAX results."""
+def launch(
+    function: Callable[..., Tree], args: Tree, constants: dict[str, Any], fetch: bool
+) -> Tree:
+    """`function(*args, **constants)` through XLA. Concrete results may be fetched to the host."""
     arrays, structure = jax.tree.flatten(args)
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in arrays)
     signature: Any = function, tuple(constants.items()), structure, types
@@ -48,6 +50,8 @@ def launch(function: Callable[..., Tree], /, *args: Tree, **constants: Any) -> T
     refuse_forked_child()
     with jax.core.eval_context():
         result = _program(*signature, profile_of(arrays).shares_memory)(*arrays)
+    if fetch:
+        return jax.tree.map(fetched, result)
     # JAX reads NumPy arguments after it returns, when their owner may already have changed them.
     return jax.block_until_ready(result) if holds_host(arrays) else result
 
@@ -57,8 +61,7 @@ def compiled(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **constants: Any) -> Any:
-        result = launch(function, *args, **constants)
-        return result if holds_jax(args) else jax.tree.map(fetched, result)
+        return launch(function, args, constants, not holds_jax(args))
 
     return cast(F, call)
 
@@ -78,7 +81,7 @@ def _either(function: F, is_compiled: Callable[[Tree], bool]) -> F:
     @functools.wraps(function)
     def call(*args: Any, **constants: Any) -> Any:
         if is_compiled(args):
-            return launch(function, *args, **constants)
+            return launch(function, args, constants, False)
         with np.errstate(all="ignore"):
             return function(*args, **constants)
 
@@ -91,4 +94,4 @@ def _same(tree: Tree) -> Tree:
 
 def to_device(tree: Tree) -> Tree:
     """`jax.device_put` to the default device, at a fifth of the cost for each array."""
-    return launch(_same, tree)
+    return launch(_same, (tree,), {}, False)

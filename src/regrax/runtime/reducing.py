@@ -15,7 +15,7 @@ from regrax.runtime.feeding import Feed, part_of
 from regrax.runtime.placement import is_traced
 from regrax.runtime.profile import profile_of
 from regrax.runtime.threads import in_order
-from regrax.runtime.work import Cover, Work, bucket, bytes_per_item, round_up
+from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
 
 # No profile cuts work as short as this, so a small fit need not ask.
 _NEVER_CUT_BYTES = 1 << 16
@@ -26,11 +26,17 @@ def row_work(rows: Rows, least_step: int = 0) -> Work:
     return Work(n, bytes_per_item(rows), efficient_step=max(least_step, 1024, 8 * k), portable=True)
 
 
-def sum_rows(function: Callable[..., Tree], rows: Rows, *shared: Tree) -> Tree:
-    """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them."""
+def sum_rows(
+    function: Callable[..., Tree], rows: Rows, *shared: Tree, recurring: bool = False
+) -> Tree:
+    """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them.
+
+    A `recurring` sum is one of many, which together repay compiling it.
+    """
     if len(rows.X) <= 1024 and rows.X.nbytes <= _NEVER_CUT_BYTES:
         return function(rows, *shared)
-    return sum_chunks(_of_fresh_rows, row_work(rows), rows, Constant(function), *shared)
+    work = row_work(rows)._replace(portable=not recurring)
+    return sum_chunks(_of_fresh_rows, work, rows, Constant(function), *shared)
 
 
 def _of_fresh_rows(fresh: Array, rows: Rows, function: Constant, *shared: Tree) -> Tree:
@@ -59,11 +65,11 @@ def sum_chunks(
     if work.suits_numpy((items, shared)):
         return _sum_in_numpy(items, shared, count, **constants)
 
-    threads, size = work.threads(profile), max(step, Work(0, work.item_bytes).block(profile))
+    threads, size = work.threads(profile), max(step, work.block(profile))
     if count <= 8 * threads * size:
         # A short sum is shared out evenly. Long ones all have blocks of one size, and so one code.
-        size = bucket(-(-count // round_up(-(-count // size), threads)))
-    size = min(max(size // step * step, step), count)
+        size = -(-count // round_up(-(-count // size), threads))
+    size = min(round_up(size, step), count)
     feed, blocks = Feed(_sum_block, items, shared, profile), Cover(count, size, min(halo, size - 1))
 
     def run(place: tuple[int, int]) -> Tree:

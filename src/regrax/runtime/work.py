@@ -55,7 +55,9 @@ class Work(NamedTuple):
 
     def block(self, profile: Profile) -> int:
         steps = min(self.steps_per_block or profile.steps_per_block, profile.steps_per_block)
-        return self.step(profile) * steps
+        step = self.step(profile)
+        affordable = profile.bytes_in_flight // 2 // max(1, step * self.item_bytes)
+        return step * max(1, min(steps, affordable))
 
     def threads(self, profile: Profile) -> int:
         affordable = profile.bytes_in_flight // max(1, self.step(profile) * self.item_bytes)
