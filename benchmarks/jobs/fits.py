@@ -85,7 +85,7 @@ def fereg_fit(X, y, clusters=None):
     options = {"vcov": "iid" if clusters is None else {"CRV1": "cluster"}}
 
     def call():
-        fit = fereg.feols(formula, frame, copy_data=False, store_data=False, **options)
+        fit = fereg.feols(formula, frame, lean=True, copy_data=False, **options)
         return fit.coef().to_numpy(), fit.se().to_numpy(), fit._r2
 
     return call

@@ -99,6 +99,8 @@ def by_precision(array: Array, *, double: float, single: float) -> float:
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or 0 for a denominator of 0, with finite derivatives in both cases."""
     usable = denominator != 0
+    if usable is np.True_:
+        return numerator / denominator
     return where(usable, numerator / where(usable, denominator, 1), 0)
 
 
@@ -204,7 +206,8 @@ def segment_sum(values: Array, codes: Array, size: int) -> Array:
     """Sums along the first axis for each code below `size`. Other codes are left out."""
     if namespace(values, codes) is jnp:
         return jax.ops.segment_sum(values, codes, size)
-    codes = np.where((codes < 0) | (codes >= size), size, codes).astype(np.intp)
+    codes = codes.astype(np.intp)
+    codes[(codes < 0) | (codes >= size)] = size
     columns = values.reshape(len(values), -1).T
     sums = np.array([np.bincount(codes, column, size + 1)[:size] for column in columns])
     return sums.T.reshape(size, *values.shape[1:]).astype(values.dtype, copy=False)

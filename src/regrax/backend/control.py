@@ -65,13 +65,25 @@ def _anywhere_in_batch(_size: int, _batched: Any, condition: Array) -> tuple[Arr
     return anywhere(jnp.any(condition)), False
 
 
+@jax.custom_batching.custom_vmap
+def _own(needed: Array) -> Array:
+    """In a branch that runs only if needed, this is a constant, unless a `vmap` shares it."""
+    return jnp.ones((), bool)
+
+
+@_own.def_vmap
+def _own_in_batch(_size: int, batched: list[bool], needed: Array) -> tuple[Array, bool]:
+    return (needed, True) if batched[0] else (_own(needed), False)
+
+
 def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. Unlike `lax.cond`, a `vmap` skips it when no member needs it."""
     if namespace(needed) is np:
         return compute() if needed else otherwise
 
     def choose() -> T:
-        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
+        own = _own(needed)
+        return jax.tree.map(lambda new, old: jnp.where(own, new, old), compute(), otherwise)
 
     return lax.cond(anywhere(needed), choose, lambda: otherwise)
 

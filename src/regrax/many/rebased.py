@@ -43,6 +43,8 @@ class Rebased(NamedTuple):
         return form * np.where(left == right, 1, 2).astype(form.dtype) @ self.stored
 
     def gram(self, weights: Array) -> Array:
+        if len(self.columns) > _MOST_PAIRED_COLUMNS:
+            return gram_of(self.values, weights)
         gram = weighted_gram(self.columns, self.stored, weights)
         return gram if self.change is None else self.change.T @ gram @ self.change
 

@@ -55,17 +55,20 @@ def fit_and_sample(data: Data, method: Method, clusters: Array = None) -> tuple[
         summarise(solution, model, data.origins),
         Fitted.of(solution, model).scores(rows),
     )
-    return conclude(data, solution, method), _sample_of(scores, summary)
+    return conclude(data, solution, method), _sample_of(scores, summary, rows.mass() is not None)
 
 
-def _sample_of(scores: Scores, summary: Summary) -> Sample:
+def _sample_of(scores: Scores, summary: Summary, weighted: bool) -> Sample:
     xp, perfect = namespace(scores), summary.ss_residual <= summary.ss_rounding
     length = where(perfect, 0, root(summary.ss_residual))
-    present = scores.counts > 0
     joint = xp.concatenate([scores.basis.values, divide(scores.residuals, length)[None]])
-    weights = where(present, scores.weights, 1).astype(joint.dtype)
-    joint = where(present, joint * xp.sqrt(weights), 0)
-    return Sample(summary, joint, length, scores.counts, xp.log(weights), scores.error)
+    log_weights = xp.zeros_like(scores.counts)
+    # Rows that are left out are zeros already, but not those of weight 0.
+    if weighted:
+        present = scores.counts > 0
+        weights = where(present, scores.weights, 1).astype(joint.dtype)
+        joint, log_weights = where(present, joint * xp.sqrt(weights), 0), xp.log(weights)
+    return Sample(summary, joint, length, scores.counts, log_weights, scores.error)
 
 
 class Totals(NamedTuple):
@@ -91,7 +94,7 @@ class Refit(NamedTuple):
 
 def reweighted(sample: Sample, totals: Totals) -> Refit:
     original = sample.summary
-    squares = jnp.diagonal(totals.gram)
+    squares = totals.gram.diagonal()
     floors = by_precision(squares, double=1e-6, single=2e-3) * jnp.maximum(squares, 1)
     swept = eliminate(totals.gram, floors)
     expected = jnp.append(~original.geometry.aliased, sample.residual_length > 0)
