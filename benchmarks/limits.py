@@ -4,8 +4,7 @@ import subprocess
 import sys
 
 SET_UP = """
-import os, resource, time
-os.environ["REGRAX_CACHE_DIR"] = ""
+import resource, time
 import jax, numpy as np
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(1000, 10)), rng.normal(size=1000)
@@ -20,7 +19,7 @@ TIMES = [
     ("first `ols`", 1, IMPORT, "rx.ols(X, y).coef"),
     ("first `bootstrap`", 2, IMPORT, "rx.bootstrap(X, y, key=0).conf_int()"),
     (
-        "`regrax fit` on the bank example, with no cache",
+        "`regrax fit` on the bank example",
         3,
         "import subprocess, sys",
         "subprocess.run([sys.executable, '-m', 'regrax', 'fit', 'examples/bank_loans.csv', "

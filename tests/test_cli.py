@@ -1,8 +1,6 @@
 import csv
 import io
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -127,23 +125,6 @@ def test_each_group_is_bootstrapped_as_if_alone(run, tmp_path):
     assert_allclose(found["conf_int"], [-boot.conf_int()[:, ::-1], boot.conf_int()])
     assert f"{boot.conf_int()[2, 0]:.6g}" in run(*arguments, "--plots", tmp_path / "g.svg")
     assert "receivables" in (tmp_path / "g.svg").read_text()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME names the folder on Linux")
-def test_the_program_keeps_compiled_code_where_it_can_and_may(tmp_path):
-    def kept(home, **settings):
-        own = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "REGRAX_"))}
-        script = "import jax, regrax.cli; regrax.cli.process.configure(); jax.numpy.ones(2) + 1"
-        environment = own | settings | {"XDG_CACHE_HOME": str(tmp_path / home)}
-        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-        assert (done.returncode, done.stderr) == (0, b"")
-        return list(tmp_path.glob(f"{home}/regrax/*-cache"))
-
-    (tmp_path / "a file").touch()
-    assert not kept("a file")
-    assert not kept("home", REGRAX_CACHE_DIR="")
-    assert kept("home")
-    assert (tmp_path / "home" / "regrax").stat().st_mode & 0o077 == 0
 
 
 def test_undefined_values_are_null_and_explained(run, tmp_path):

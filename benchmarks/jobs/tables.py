@@ -84,8 +84,8 @@ def from_json(text: str) -> tuple:
     return tuple(np.array(found[name]) for name in ("coef", "se", "r2"))
 
 
-def in_new_process(*arguments: str, cache: str = "") -> tuple:
-    environment = os.environ | {"REGRAX_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": ""}
+def in_new_process(*arguments: str) -> tuple:
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": ""}
     # An installed package has its bytecode cached.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(
@@ -125,8 +125,7 @@ def warm_csv(n: int = 1_000_000, k: int = 10) -> Contest:
     return Contest(f"n={n:,}, k={k}", ours, statsmodels_peers(model))
 
 
-def whole_command(cached: bool, n: int = 1_000_000, k: int = 10) -> Contest:
-    """With `cached`, the first call fills the cache of compiled code and later ones use it."""
+def whole_command(n: int = 1_000_000, k: int = 10) -> Contest:
     folder, path, x = csv_file(n, k)
     engine = "pyarrow" if n * k > 100_000 else "c"
 
@@ -135,9 +134,8 @@ def whole_command(cached: bool, n: int = 1_000_000, k: int = 10) -> Contest:
 
         return lambda: in_new_process("-c", PEER_SCRIPT, str(path), engine, "y", *x)
 
-    def ours() -> tuple:
-        cache = str(Path(folder.name, "cache")) if cached else ""
-        return in_new_process("-m", "regrax", *command(path, "y", x), cache=cache)
+    def ours(_keep=folder) -> tuple:
+        return in_new_process("-m", "regrax", *command(path, "y", x))
 
     return Contest(f"n={n:,}, k={k}", ours, [Peer("pandas and statsmodels", peer)])
 
@@ -155,6 +153,5 @@ JOBS = [
     ),
     Job("formula", formula_fit, [{"n": 20, "levels": 3}, {"n": 10_000, "levels": 300}]),
     Job("CSV file, in a warm process", warm_csv, [{"n": 10_000}, {"k": 1}]),
-    Job("CSV file, with start-up, no cache", functools.partial(whole_command, False)),
-    Job("CSV file, with start-up, cached", functools.partial(whole_command, True), [{"n": 100}]),
+    Job("CSV file, with start-up", whole_command, [{"n": 100}]),
 ]

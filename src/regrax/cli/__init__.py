@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from regrax.cli import process
 from regrax.cli.arguments import parse_arguments
 from regrax.inputs.extras import require
 from regrax.report.tables import one_line
@@ -14,7 +13,10 @@ from regrax.report.tables import one_line
 
 def command() -> NoReturn:
     """The program, in a process of its own."""
-    status = _run(None, own_process=True)
+    # Imports and tracing make many objects and little garbage.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    status = main()
     # Python need not search for garbage on its way out.
     gc.freeze()
     sys.exit(status)
@@ -22,14 +24,8 @@ def command() -> NoReturn:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line inside another program, and return its exit status."""
-    return _run(argv, own_process=False)
-
-
-def _run(argv: Sequence[str] | None, *, own_process: bool) -> int:
     try:
         options = parse_arguments(argv)
-        if own_process:
-            process.configure()
         for module in ("polars", "narwhals", "charset_normalizer"):
             require(module, "cli")
         from regrax.cli.fit import run

@@ -16,7 +16,6 @@ from regrax.cli.model import Model
 from regrax.cli.rows import renumbered
 from regrax.inputs.codes import distinct_labels
 from regrax.inputs.problem import prepare
-from regrax.runtime.work import bucket
 
 
 class Resampled(NamedTuple):
@@ -77,15 +76,9 @@ def _each_group(model: Model, fit: regrax.Fit) -> Iterator[tuple[Array, tuple[Ar
     codes = distinct_labels(problem.extras["groups"]).codes
     order = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
     for members in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
-        response = y[members]
-        # Dropped rows bring groups to a few lengths, which share code. Blocks would draw them.
-        if not isinstance(cov, regrax.NeweyWest):
-            padding = (0, bucket(len(members)) - len(members))
-            members = np.pad(members, padding, "edge")
-            response = np.pad(response, padding, constant_values=np.nan)
         own: dict[str, Any] = {"intercept": fit.labels.intercept, "missing": "drop", "cov": cov}
         for name in ("weights", "frequencies"):
             own[name] = None if (values := getattr(rows, name)) is None else values[members]
         if isinstance(cov, regrax.Cluster):
             own["cov"] = replace(cov, ids=tuple(x[members] for x in rows.labels[: len(cov.ids)]))
-        yield members, (rows.X[members], response), own
+        yield members, (rows.X[members], y[members]), own

@@ -149,7 +149,9 @@ def _clustered(cov: Cluster, columns: dict[str, Any], rows: Rows, p: int) -> Res
     codings, counts = [way[0] for way in ways], " and ".join(f"{way[1]:,}" for way in ways)
     if len(codings) == 2:
         codings.append(intersection(*codings))
-    covariance = Clustered(cov.kind, tuple(_room_for(coding.count) for coding in codings))
+    # A traced code past the declared number has to show as out of range.
+    sizes = tuple(x.count if is_traced(x.codes) else room_for(x.count) for x in codings)
+    covariance = Clustered(cov.kind, sizes)
     if covariance.needs_grams and codings[0].count * p * p > _MOST_ADJUSTMENT_ENTRIES:
         raise ValueError(
             f"{cov.kind} keeps a {p} x {p} matrix for each of {counts} clusters, past the limit "
@@ -158,9 +160,9 @@ def _clustered(cov: Cluster, columns: dict[str, Any], rows: Rows, p: int) -> Res
     return Resolved(covariance, tuple(c.codes for c in codings), f"{cov.kind}, {counts} clusters")
 
 
-def _room_for(count: int) -> int:
+def room_for(count: int) -> int:
     """Spare clusters are empty, and let similar counts share compiled code."""
-    grain = 1 << max(count.bit_length() - 3, 0)
+    grain = 1 << max(count.bit_length() - 3, 3)
     return -(-count // grain) * grain
 
 

@@ -12,7 +12,7 @@ from regrax.fit.rows import Rows
 from regrax.inference.covariance import Dependence
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, determines
-from regrax.inputs.covariances import Cluster, NeweyWest, cluster_coding, option_of
+from regrax.inputs.covariances import Cluster, NeweyWest, cluster_coding, option_of, room_for
 from regrax.inputs.problem import Problem
 from regrax.resampling import blocks, fixed_design, intervals, multipliers, pairs
 from regrax.resampling.scheme import Groups, Scheme
@@ -312,8 +312,9 @@ def resolve_clusters(problem: Problem, bound: int | None) -> Clusters:
     rows, covariance = problem.data.rows, problem.method.covariance
     own = problem.extras.get(_OWN_CLUSTERS)
     if covariance is None or covariance.dependence is not Dependence.CLUSTERS:
-        codes, size, _ = cluster_coding("clusters", own, bound, rows)
-        return Clusters(where(codes < size, codes, -1), size, size)
+        codes, number, _ = cluster_coding("clusters", own, bound, rows)
+        size = number if is_traced(codes) else room_for(number)
+        return Clusters(where(codes < size, codes, -1), size, number)
     codes, size = rows.labels[0], covariance.units()
     number = (bound or size) if is_traced(codes) else int(codes.max()) + 1
     if own is not None:

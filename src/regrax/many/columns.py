@@ -143,7 +143,7 @@ def _block(_: Array, items: tuple[Rows, Tree], sheet: Sheet, job: Constant, shar
 
 def _finished(sums: ColumnSums, extras: Tree, job: Constant, shared: Tree) -> Tree:
     finish, size = job.value
-    work = Work(len(sums.shift), size // 4, efficient_step=16)
+    work = Work(len(sums.shift), size // 4, efficient_step=16, portable=True)
     return map_items(finish, work, (sums, extras), *shared)
 
 

@@ -77,7 +77,7 @@ def _summed(data: Data, codes: Array, count: int, model: Model, schedule: Schedu
     step = max(1 << 15, _table_bytes(count, rows.X.shape[1]) // row_bytes)
     work = Work(len(codes), row_bytes, efficient_step=step)
     sums = sum_chunks(_group_sums, work, (rows, codes), anchors, model)
-    work = Work(count, 3 * bytes_per_item(sums), schedule)
+    work = Work(count, 3 * bytes_per_item(sums), schedule, portable=True)
     return map_items(_from_sums, work, (sums, anchors), data.origins, model)
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from regrax.backend.arrays import Array, Attempt, Constant, Tree, namespace, where, with_constant
 from regrax.backend.control import with_derivative
@@ -84,10 +83,10 @@ def fit_traced_subsets(
 
 
 def _attempt(mask: Array, source: Source, method: Method) -> Attempt:
-    factor, model = source.factor, method.model
-    used = jnp.pad(mask, (1, 1) if model.intercept else (0, 3), constant_values=True)
+    xp, factor, model = namespace(mask, source), source.factor, method.model
+    used = xp.pad(mask, (1, 1) if model.intercept else (0, 3), constant_values=True)
     # A left-out column stands in as a unit vector that is orthogonal to all the rest.
-    gram = where(used[:, None] & used, gram_of(factor_columns(factor, model)), jnp.diag(~used))
+    gram = where(used[:, None] & used, gram_of(factor_columns(factor, model)), xp.diag(~used))
     scaling = Scaling(where(mask & model.intercept, factor.shift[:-1], 0), factor.shift[-1])
     design, response = gram_solution(Moments.from_joint(gram, factor.tally, model), scaling, model)
     design = design._replace(aliased=design.aliased | ~used[: len(design.aliased)])

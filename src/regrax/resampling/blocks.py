@@ -13,9 +13,11 @@ from regrax.inference.clustered import Clustered, ClusterSums
 from regrax.inference.covariance import Covariance, Dependence
 from regrax.linalg.products import outer_products, symmetric
 from regrax.resampling import random
+from regrax.resampling.padding import padded
 from regrax.resampling.sample import Sample, Totals, reweighted
 from regrax.resampling.scheme import Groups, Resample, Scheme, WrittenOut
 from regrax.runtime.programs import compiled
+from regrax.runtime.work import round_up
 
 KINDS = ("circular", "moving", "stationary")
 
@@ -27,9 +29,18 @@ class BlockTables(NamedTuple):
     log_weights: Array
 
 
+class Cuts(NamedTuple):
+    """What the blocks depend on, as values, so that other rows and lengths can share code."""
+
+    n: Array
+    length: Array
+    # The chances that a stationary block goes on for 1, 2, 4, ... more rows, times 2^32.
+    survival: Array
+
+
 @static
 class Blocks(Scheme):
-    """The plan is the block length: given here, or else chosen from the data."""
+    """The plan is the block length: given here, or else chosen from the data. Padded, it is `Cuts`."""
 
     n: int
     length: int | None
@@ -61,44 +72,60 @@ class Blocks(Scheme):
     def tables(self, sample: Sample, plan: Array) -> BlockTables:
         return _prefix_sums(sample)
 
-    def _blocks(self, length: Array, key: Array, index: Array) -> tuple[Array, Array]:
+    def _cuts(self, plan: Array) -> Cuts:
+        if isinstance(plan, Cuts):
+            return plan
+        shortest, longest = self._length_range
+        doublings = 2.0 ** np.arange(min((24 * longest).bit_length(), 30))
+        survival = (1 - 1 / np.arange(shortest, longest + 1))[:, None] ** doublings * 2.0**32
+        table = namespace(plan).asarray(survival.astype(np.uint32))
+        return Cuts(np.int32(self.n), plan, table[plan - shortest])
+
+    def padded(self, plan: Array, n: int) -> tuple["Blocks", Cuts]:
+        cuts, shortest = self._cuts(plan), self._length_range[0]
+        # The new scheme's length only bounds the number of blocks, so it is rounded down.
+        grain = 1 << max(shortest.bit_length() - 2, 0)
+        survival = padded(cuts.survival, min(round_up(len(cuts.survival), 3), 30))
+        return Blocks(n, shortest // grain * grain, self.kind), cuts._replace(survival=survival)
+
+    def _blocks(self, cuts: Cuts, key: Array, index: Array) -> tuple[Array, Array]:
         """Where each block starts in the data, and where it ends in the resample."""
-        count, n = self._most_blocks, self.n
+        count, (n, length, survival) = self._most_blocks, cuts
         choices = n - length + 1 if self.kind == "moving" else n
-        starts = random.below(choices, n, random.words(key, index, count)).astype(np.int32)
+        starts = random.below(choices, self.n, random.words(key, index, count)).astype(np.int32)
         if self.kind == "stationary":
-            lengths = _geometric(length, self._length_range, key, index, count)
+            lengths = _geometric(survival, key, index, count)
             ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, n), lengths)
         else:
             ends = (jnp.arange(count, dtype=np.int32) + 1) * length
         return starts, jnp.minimum(ends, n).at[-1].set(n)
 
-    def _positions(self, plan: Array, key: Array, index: Array) -> tuple[Array, Array]:
+    def _positions(self, cuts: Cuts, key: Array, index: Array) -> tuple[Array, Array]:
         """For each place in the resample, its row of the data and its block."""
-        starts, ends = self._blocks(plan, key, index)
+        starts, ends = self._blocks(cuts, key, index)
         places = jnp.arange(self.n, dtype=np.int32)
         block = jnp.searchsorted(ends, places, side="right").astype(np.int32)
-        return (starts[block] + places - jnp.pad(ends, (1, 0))[block]) % self.n, block
+        return (starts[block] + places - jnp.pad(ends, (1, 0))[block]) % cuts.n, block
 
     def draws(self, plan: Array, key: Array, index: Array, real: Any) -> Array:
-        return self._positions(plan, key, index)[0].astype(int)
+        return self._positions(self._cuts(plan), key, index)[0].astype(int)
 
     def resample(
         self, sample: Sample, plan: Array, tables: BlockTables, key: Array, index: Array
     ) -> Resample:
-        real, n = sample.joint.dtype, self.n
-        starts, ends = self._blocks(plan, key, index)
+        real, cuts = sample.joint.dtype, self._cuts(plan)
+        n, (starts, ends) = cuts.n, self._blocks(cuts, key, index)
         stops = starts + jnp.diff(ends, prepend=np.int32(0))
         wraps = stops > n
         stops = jnp.where(wraps, stops - n, stops)
 
         def by_block(prefixes: Array) -> Array:
-            whole = wraps.reshape(-1, *[1] * (prefixes.ndim - 1)) * prefixes[n]
+            whole = wraps.reshape(-1, *[1] * (prefixes.ndim - 1)) * prefixes[-1]
             return prefixes[stops] - prefixes[starts] + whole
 
         edges = jnp.concatenate([stops, starts])
-        steps = random.histogram(edges, n + 1, np.int8, np.repeat([1, -1], len(starts)))
-        gram = symmetric(steps.astype(real) @ tables.products + wraps.sum() * tables.products[n])
+        steps = random.histogram(edges, self.n + 1, np.int8, np.repeat([1, -1], len(starts)))
+        gram = symmetric(steps.astype(real) @ tables.products + wraps.sum() * tables.products[-1])
         nobs = by_block(tables.nobs)
         refit = reweighted(sample, Totals(gram, nobs.sum(), by_block(tables.log_weights).sum()))
         scores = by_block(symmetric(tables.products)[:, :-1] @ refit.residualiser)
@@ -114,8 +141,11 @@ class Blocks(Scheme):
     def written_out(
         self, rows: Rows, plan: Array, key: Array, index: Array, real: Any
     ) -> WrittenOut:
-        positions, block = self._positions(plan, key, index)
-        return WrittenOut(rows.picked(positions, None)._replace(labels=(block,)))
+        cuts = self._cuts(plan)
+        positions, block = self._positions(cuts, key, index)
+        return WrittenOut(
+            rows.picked(positions, jnp.arange(self.n) < cuts.n)._replace(labels=(block,))
+        )
 
 
 @compiled
@@ -126,15 +156,12 @@ def _prefix_sums(sample: Sample) -> BlockTables:
     return BlockTables(*(jnp.cumulative_sum(x, axis=0, include_initial=True) for x in terms))
 
 
-def _geometric(mean: Array, means: tuple[int, int], key: Array, index: Array, count: int) -> Array:
-    """Lengths 1, 2, ... with a mean within `means`, in integers so that every device agrees.
+def _geometric(survival: Array, key: Array, index: Array, count: int) -> Array:
+    """Lengths 1, 2, ... from `Cuts.survival`, in integers so that every device agrees.
 
     A length is the largest l whose chance of being reached exceeds a random fraction, and it is
     found one binary digit at a time.
     """
-    digits = min((24 * means[1]).bit_length(), 30)
-    survival = (1 - 1 / np.arange(means[0], means[1] + 1))[:, None] ** (2.0 ** np.arange(digits))
-    factors = jnp.asarray((survival * 2.0**32).astype(np.uint32))[mean - means[0]]
     fractions = random.words(~key, index, count)[0]
 
     def try_digit(state: tuple[Array, Array], digit: tuple[Array, Array]) -> tuple[Any, None]:
@@ -144,8 +171,8 @@ def _geometric(mean: Array, means: tuple[int, int], key: Array, index: Array, co
         return (lengths + reached * worth, jnp.where(reached, further, chances)), None
 
     start = jnp.ones(count, np.int32), jnp.full(count, 2**32 - 1, np.uint32)
-    worths = 2 ** np.arange(digits, dtype=np.int32)
-    return lax.scan(try_digit, start, (factors, worths), reverse=True)[0][0]
+    worths = 2 ** np.arange(len(survival), dtype=np.int32)
+    return lax.scan(try_digit, start, (survival, worths), reverse=True)[0][0]
 
 
 def automatic_length(series: Array, stationary: bool) -> Array:

@@ -18,6 +18,7 @@ from regrax.inference.scores import Fitted, Scores
 from regrax.many.models import score_sums, solve
 from regrax.many.rebased import Rebased, stored_products, temporary_width
 from regrax.resampling import intervals
+from regrax.resampling.padding import padded, padded_data, padded_sample, padded_shape
 from regrax.resampling.pairs import LeaveOneOut, Pairs
 from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import Groups, Resample, Scheme
@@ -26,7 +27,7 @@ from regrax.runtime.fallback import fallback, map_at
 from regrax.runtime.mapping import map_items
 from regrax.runtime.programs import compiled, portable
 from regrax.runtime.reducing import sum_items
-from regrax.runtime.work import Schedule, Work, bytes_per_item
+from regrax.runtime.work import Schedule, Work
 
 # The product with the rows' outer products runs at full speed from about this many resamples.
 _EFFICIENT_STEP = 192
@@ -56,7 +57,8 @@ class Job:
         width = max(self.scheme.width(n, p), covariance.resample_width(n, p) if covariance else 0)
         own_products = temporary_width(p + 1, n) * self.reads_rows
         size = (width + own_products + 3 * (p + 1) ** 2) * self.method.model.real.itemsize
-        return Work(count, size, schedule, 1 if temporary_width(p + 1, n) else _EFFICIENT_STEP)
+        step = 1 if temporary_width(p + 1, n) else _EFFICIENT_STEP
+        return Work(count, size, schedule, step, open_ended=True)
 
 
 class Value(NamedTuple):
@@ -73,8 +75,8 @@ class Prepared(NamedTuple):
     tables: Tree
     # The outer products of the basis rows, if the covariance reads the rows.
     stored: Array
-    original: Value
-    estimate: Array
+    # The sample's own statistic, flattened.
+    original: Array
 
 
 class Outcome(NamedTuple):
@@ -99,21 +101,52 @@ def _evaluate(fit: Estimate, job: Job) -> Array:
     return jnp.asarray(job.statistic(fit)).astype(fit.coef.dtype)
 
 
-def _prepare(data: Data, groups: Groups, job: Job) -> Prepared:
-    fit, sample, plan, tables, stored = _fit_and_tables(data, groups, replace(job, statistic=None))
+class _Original(NamedTuple):
+    """The sample's own fit, and all that the resampling kernels take."""
+
+    estimate: Array
+    value: Value
+    plan: Tree
+    # These may be padded.
+    prepared: Prepared
+    job: Job
+
+
+def _prepare(data: Data, groups: Groups, job: Job, count: int) -> _Original:
+    fit, sample, plan = _fit_and_plan(data, groups, replace(job, statistic=None))
     estimate = fit.coef if job.statistic is None else compiled(_evaluate)(fit, job)
     # The overall F is no concern of a bootstrap.
     status = fit.status & ~int(Status.UNDEFINED_F)
-    original = Value(estimate.ravel(), fit.se if job.studentized else None, status)
-    return Prepared(sample, plan, tables, stored, original, estimate)
+    value = Value(estimate.ravel(), fit.se if job.studentized else None, status)
+    prepared, (p, n) = Prepared(sample, plan, None, None, value.value), sample.joint[:-1].shape
+    shape = padded_shape(n, p, n * count, prepared)
+    if shape and (longer := job.scheme.padded(plan, shape[0])):
+        # A statistic sees the fit, and so must see its own number of columns.
+        spare = shape[1] - p if job.statistic is None else 0
+        original = padded(value.value, len(value.value) + spare, value=np.nan)
+        prepared = Prepared(
+            padded_sample(sample, shape[0], p + spare), longer[1], None, None, original
+        )
+        model, job = job.method.model, replace(job, scheme=longer[0])
+        resolution = model.resolution and model.resolution + (0.0,) * spare
+        job = replace(job, method=Method(replace(model, resolution=resolution), job.covariance))
+    job = replace(job, accelerated=False)
+    return _Original(
+        estimate, value, plan, _with_tables(prepared, replace(job, statistic=None)), job
+    )
 
 
 @portable
-def _fit_and_tables(data: Data, groups: Groups, job: Job) -> tuple[Tree, ...]:
+def _fit_and_plan(data: Data, groups: Groups, job: Job) -> tuple[Estimate, Sample, Tree]:
     fit, sample = fit_and_sample(data, job.method, groups.clusters)
-    plan = job.scheme.plan(sample, groups)
+    return fit, sample, job.scheme.plan(sample, groups)
+
+
+@portable
+def _with_tables(prepared: Prepared, job: Job) -> Prepared:
+    sample = prepared.sample
     stored = stored_products(sample.joint[:-1]) if job.reads_rows else None
-    return fit, sample, plan, job.scheme.tables(sample, plan), stored
+    return prepared._replace(tables=job.scheme.tables(sample, prepared.plan), stored=stored)
 
 
 def _estimate(resample: Resample, prepared: Prepared, job: Job) -> Estimate:
@@ -133,7 +166,7 @@ def _estimate(resample: Resample, prepared: Prepared, job: Job) -> Estimate:
 
 def _value(fit: Estimate, prepared: Prepared, job: Job, lost_rank: Array = False) -> Value:
     value = _evaluate(fit, job).ravel()
-    failed = lost_rank | (jnp.isnan(value) & ~jnp.isnan(prepared.original.value)).any()
+    failed = lost_rank | (jnp.isnan(value) & ~jnp.isnan(prepared.original)).any()
     return Value(value, fit.se if job.studentized else None, flag(failed, Status.FAILED_RESAMPLES))
 
 
@@ -189,10 +222,24 @@ def _without(unknown: Array, fit: Estimate) -> Estimate:
     )
 
 
-def _values(
+def _values(data: Data, original: _Original, key: Array, count: int, schedule: Schedule) -> Value:
+    values = _padded_values(data, original.prepared, key, original.job, count, schedule)
+    cells = len(original.value.value)
+    if values.value.shape[1] == cells:
+        return values
+    ses = None if values.se is None else values.se[:, :cells].copy()
+    return Value(values.value[:, :cells].copy(), ses, values.status)
+
+
+def _padded_values(
     data: Data, prepared: Prepared, key: Array, job: Job, count: int, schedule: Schedule
 ) -> Value:
-    (n, k), shared = data.rows.X.shape, (prepared, key, job)
+    sample, shared = prepared.sample, (prepared, key, job)
+    n, k = len(sample.counts), len(sample.summary.geometry.shift)
+
+    def like_sample() -> Data:
+        return data if data.rows.X.shape == (n, k) else padded_data(data, n, k)
+
     work = job.work(count, n, k, schedule)
     attempts = map_items(_attempt, work, None, *shared)
     if not job.scheme.can_lose_rank:
@@ -206,31 +253,34 @@ def _values(
         attempts = fallback(
             Attempt(attempts, attempts.trusted),
             as_singular,
-            lambda: (portable(has_no_outliers)(data.rows, prepared.sample),),
+            lambda: (portable(has_no_outliers)(like_sample().rows, sample),),
         )
-    refits = Work(count, 2 * n * bytes_per_item(data.rows))
-    return fallback(attempts, lambda at: map_at(at, _from_rows, refits, None, data, *shared))
+    refits = Work(count, 2 * n * (k + 1) * sample.joint.dtype.itemsize, open_ended=True)
+    return fallback(
+        attempts,
+        lambda indices, data: map_at(indices, _from_rows, refits, None, data, *shared),
+        lambda: (like_sample(),),
+    )
 
 
-def _leave_one_out(
-    data: Data, prepared: Prepared, job: Job, count: int, schedule: Schedule
-) -> Value:
+def _leave_one_out(data: Data, original: _Original, count: int, schedule: Schedule) -> Value:
+    job = original.job
     assert isinstance(job.scheme, Pairs)
     job = replace(job, scheme=LeaveOneOut(job.scheme.layout), studentized=False)
-    return _values(data, prepared, None, job, count, schedule)
+    return _values(data, original._replace(job=job), None, count, schedule)
 
 
 def bootstrap_one(
     model: tuple[Data, Groups], key: Array, job: Job, count: Constant, schedule: Schedule
 ) -> Outcome:
     data, groups = model
-    prepared = _prepare(data, groups, job)
-    original, acceleration = prepared.original, None
-    values = _values(data, prepared, key, job, count.value, schedule)
+    found = _prepare(data, groups, job, count.value)
+    original, acceleration = found.value, None
+    values = _values(data, found, key, count.value, schedule)
     n_failed, status = _tally(values.status, original.status)
     if job.accelerated:
-        units = prepared.plan
-        left_out = _leave_one_out(data, prepared, job, len(units.counts), schedule)
+        units = found.plan
+        left_out = _leave_one_out(data, found, len(units.counts), schedule)
         n_strata = getattr(job.scheme, "n_strata", 0)
         acceleration = intervals.acceleration(
             left_out.value, units.counts, units.strata, n_strata=n_strata
@@ -241,7 +291,7 @@ def bootstrap_one(
     if job.studentized or job.accelerated:
         undefined = intervals.needs_fallback(replicates) & (original.value == original.value)
         status = status | flag(undefined.any(), Status.INTERVAL_FALLBACK)
-    return Outcome(prepared.estimate, replicates, n_failed, key, prepared.plan, status)
+    return Outcome(found.estimate, replicates, n_failed, key, found.plan, status)
 
 
 @portable
@@ -255,9 +305,9 @@ def jackknife_one(
     model: tuple[Data, Groups], job: Job, count: Constant, schedule: Schedule
 ) -> Jackknifed:
     data, groups = model
-    prepared = _prepare(data, groups, job)
-    left_out = _leave_one_out(data, prepared, job, count.value, schedule)
-    counts = prepared.plan.counts[: count.value]
-    _, status = _tally(left_out.status * (counts > 0), prepared.original.status)
+    found = _prepare(data, groups, job, count.value)
+    left_out = _leave_one_out(data, found, count.value, schedule)
+    counts = found.plan.counts[: count.value]
+    _, status = _tally(left_out.status * (counts > 0), found.value.status)
     values = blank((counts == 0)[:, None], left_out.value)
-    return Jackknifed(prepared.estimate, values, counts, status)
+    return Jackknifed(found.estimate, values, counts, status)

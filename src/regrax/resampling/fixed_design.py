@@ -10,6 +10,7 @@ from regrax.backend.arrays import Array, divide, root, segment_sum, static, wher
 from regrax.inference.clustered import ClusterSums
 from regrax.resampling import random
 from regrax.resampling.multipliers import leading_multipliers, multipliers
+from regrax.resampling.padding import padded
 from regrax.resampling.sample import Sample, perturbed
 from regrax.resampling.scheme import Groups, Resample, Scheme, cluster_grams
 from regrax.resampling.slots import Layout, Slots, slots_of
@@ -25,10 +26,10 @@ def _sums_by_row(slots: Slots, values: Callable[[Array], Array]) -> tuple[Array,
     """The sum of `values(slots)` over each row's copies, and the sum of their squares."""
 
     def term(positions: Array, filled: Array) -> tuple[Array, Array]:
-        drawn = values(positions)
+        drawn = jnp.where(filled, values(positions), 0)
         if slots.layout.plain:
             return drawn, drawn * drawn
-        owners, drawn = slots.owner(positions), jnp.where(filled, drawn, 0)
+        owners = slots.owner(positions)
         total = random.histogram(owners, len(drawn), drawn.dtype, drawn)
         if slots.layout.is_unrepeated:
             return total, total * total
@@ -88,6 +89,10 @@ class Residual(Scheme):
         # In slot order, a draw needs one look-up instead of two.
         return centred[plan.pool.owners] if plan.pool.is_single else centred
 
+    def padded(self, plan: ResidualPlan, n: int) -> tuple["Residual", ResidualPlan]:
+        plan = ResidualPlan(plan.rows.padded(n), plan.pool.padded(n))
+        return Residual(plan.rows.layout), plan
+
     def draws(self, plan: ResidualPlan, key: Array, index: Array, real: Any) -> Array:
         def sources(slots: Array) -> Array:
             return plan.pool.pick(slots, random.threefry(key, index, slots)).astype(int)
@@ -116,6 +121,10 @@ class Wild(Scheme):
 
     def tables(self, sample: Sample, plan: Slots) -> Array:
         return _adjusted_residuals(sample)
+
+    def padded(self, plan: Slots, n: int) -> tuple["Wild", Slots]:
+        plan = plan.padded(n)
+        return Wild(plan.layout, self.kind), plan
 
     def draws(self, plan: Slots, key: Array, index: Array, real: Any) -> Array:
         return _shown(plan, lambda slots: multipliers(self.kind, key, index, slots, real), 0)
@@ -149,6 +158,9 @@ class WildCluster(Scheme):
     def tables(self, sample: Sample, plan: Array) -> ClusterTables:
         nobs = segment_sum(sample.counts, plan, self.size)
         return ClusterTables(cluster_grams(sample, plan, self.size), nobs)
+
+    def padded(self, plan: Array, n: int) -> tuple["WildCluster", Array]:
+        return self, padded(plan, n)
 
     def draws(self, plan: Array, key: Array, index: Array, real: Any) -> Array:
         return leading_multipliers(self.kind, key, index, self.size, real)[plan]

@@ -21,6 +21,7 @@ from regrax.inference.clustered import ClusterSums
 from regrax.linalg.products import gram_of
 from regrax.many.rebased import stored_products, temporary_width, weighted_gram
 from regrax.resampling import random
+from regrax.resampling.padding import padded
 from regrax.resampling.sample import Sample, Totals, reweighted
 from regrax.resampling.scheme import Groups, Resample, Scheme, WrittenOut, cluster_grams
 from regrax.resampling.slots import Layout, Slots, slots_of
@@ -87,12 +88,20 @@ class Pairs(Scheme):
             None, cluster_grams(sample, plan.clusters, size), nobs, log_weights, whole
         )
 
+    def padded(self, plan: Units, n: int) -> tuple["Pairs", Units]:
+        if plan.clusters is None:
+            plan = Units(plan.slots.padded(n), padded(plan.counts, n), None, None)
+        return type(self)(plan.slots.layout), plan._replace(clusters=padded(plan.clusters, n))
+
     def counts(self, plan: Units, key: Array, index: Array, real: Any) -> Array:
         # Where no unit is repeated, the chance that one is drawn 256 times is below 1e-500.
         dtype = np.uint8 if self.layout.is_unrepeated else np.uint32
 
         def histogram(slots: Array, filled: Array) -> Array:
             picked = plan.slots.pick(slots, random.threefry(key, index, slots))
+            if self.layout.plain:
+                # A spare slot counts for its own row, which is zeros.
+                picked, filled = jnp.where(filled, picked, slots), True
             return random.histogram(picked, self.layout.size, dtype, filled)
 
         return plan.slots.accumulate(histogram)
@@ -142,7 +151,7 @@ class Bayesian(Pairs):
             uniform = random.uniform(random.threefry(key, index, slots)[0], np.float32)
             values = -jnp.log(uniform).astype(real)
             if self.layout.plain:
-                return values
+                return values * filled
             return random.histogram(
                 plan.slots.owner(slots), self.layout.size, real, values * filled
             )

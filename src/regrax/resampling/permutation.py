@@ -33,10 +33,11 @@ from regrax.many.models import conclude, design_of_rows, map_fits
 from regrax.resampling import random
 from regrax.resampling.multipliers import multipliers
 from regrax.resampling.p_values import extremity, p_value
+from regrax.resampling.padding import padded, padded_shape
 from regrax.runtime.mapping import map_chunks
 from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import portable
-from regrax.runtime.work import Schedule, Work
+from regrax.runtime.work import Schedule, Work, bucket
 
 REARRANGEMENTS = ("permute", "flip", "both")
 
@@ -142,6 +143,7 @@ def _permutation_chunk(
     columns: _Columns,
     outcomes: tuple[Array, Array],
     key: Array,
+    count: Array,
     job: PermutationJob,
     tiling: _Tiling,
 ) -> tuple[Array, Array]:
@@ -158,7 +160,7 @@ def _permutation_chunk(
 
     def batch(counts: Array, indices: Array) -> tuple[Array, Array]:
         stacked = jax.vmap(drawn, out_axes=1)(indices).reshape(-1, basis.shape[1])
-        wanted = (indices < job.count)[:, None]
+        wanted = (indices < count)[:, None]
 
         def tile(largest: Array, part: tuple[Array, Array]) -> tuple[Array, Array]:
             tested, *explained = products(stacked, part[0]).reshape(len(basis), len(indices), -1)
@@ -182,10 +184,10 @@ def _permutation_chunk(
 
 
 @portable
-def _tiled(outcomes: _Outcomes, *, width: int) -> tuple[Array, Array]:
-    xp, (m, n) = namespace(outcomes), outcomes.residuals.shape
-    residuals = xp.pad(outcomes.residuals, ((0, -m % width), (0, 0))).reshape(-1, width, n)
-    correlation = xp.pad(outcomes.correlation, (0, -m % width), constant_values=math.nan)
+def _tiled(residuals: Array, correlation: Array, *, width: int) -> tuple[Array, Array]:
+    xp, (m, n) = namespace(residuals), residuals.shape
+    residuals = xp.pad(residuals, ((0, -m % width), (0, 0))).reshape(-1, width, n)
+    correlation = xp.pad(correlation, (0, -m % width), constant_values=math.nan)
     return residuals, correlation.reshape(-1, width)
 
 
@@ -205,22 +207,22 @@ def permute_one(
 
     # A product is this many permuted columns by this many outcomes.
     height, width = profile_of(y).product_tile
-    width = -(-m // -(-m // width))
+    width, residuals = -(-m // -(-m // width)), outcomes.residuals
+    if shape := padded_shape(n, len(columns.basis), job.count * n * m, (columns, outcomes)):
+        (n, q), width = shape, min(1 << (width - 1).bit_length(), bucket(width))
+        present = np.zeros(y.shape[1], np.int32) if columns.blocks is None else columns.blocks
+        columns = _Columns(padded(columns.basis, q, n), padded(present, n, value=-1))
+        residuals = padded(residuals, n)
     affordable = _MOST_BASIS_ENTRIES // columns.basis.size
     together = schedule.batch_size or max(1, min(height // len(columns.basis), affordable))
-    together = min(together, job.count)
+    together = min(together, bucket(job.count))
     batches = -(-job.count * m // (together * _MOST_COUNTS))
-    tiling = _Tiling(together, batches, blocks is not None)
     groups = -(-job.count // (together * batches))
     size = together * len(columns.basis) * (n + width) * itemsize
-    work = Work(groups, size, replace(schedule, batch_size=None))
-    shared = (
-        columns,
-        _tiled(outcomes, width=width),
-        key,
-        job,
-        tiling,
-    )
+    work = Work(groups, size, replace(schedule, batch_size=None), open_ended=shape is not None)
+    tiles = _tiled(residuals, outcomes.correlation, width=width)
+    drawing = replace(job, term=0, count=0), _Tiling(together, batches, blocks is not None)
+    shared = columns, tiles, key, np.uint32(job.count), *drawing
     largest, counts = map_chunks(_permutation_chunk, work, None, *shared)
     return _conclude(outcomes._replace(residuals=None), largest, counts, job)
 

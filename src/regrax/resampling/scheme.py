@@ -69,6 +69,13 @@ class Scheme(abc.ABC):
     ) -> WrittenOut:
         raise TypeError(f"{type(self).__name__} keeps X as it is, so it needs no refit.")
 
+    def padded(self, plan: Tree, n: int) -> tuple["Scheme", Tree] | None:
+        """A scheme and plan that draw the same on n rows, of which the spare ones are absent.
+
+        Without them, each number of rows is compiled apart.
+        """
+        return None
+
     def covariance_within(self, covariance: Covariance) -> Covariance:
         """The covariance that is to a resample what `covariance` is to the sample."""
         return covariance

@@ -14,6 +14,8 @@ from jax import lax
 
 from regrax.backend.arrays import Array, Tree, constant, namespace, segment_sum, static
 from regrax.resampling import random
+from regrax.resampling.padding import padded
+from regrax.runtime.work import bucket
 
 _MOST_SLOTS = 2**31
 
@@ -24,7 +26,7 @@ class Layout:
 
     size: int
     capacity: int | None
-    # Every unit has exactly one slot, in its own order.
+    # The units have one slot each, in their own order. Only spare ones at the end have none.
     plain: bool
     # No unit has more than one slot.
     is_unrepeated: bool = True
@@ -44,6 +46,17 @@ class Slots(NamedTuple):
         """Whether there are no more slots than units."""
         return self.layout.capacity == self.layout.size
 
+    def padded(self, size: int) -> "Slots":
+        """With spare units that have no slot."""
+        old = self.layout
+        capacity = old.capacity and (size if self.is_single else bucket(old.capacity))
+        layout = Layout(size, capacity, old.plain, old.is_unrepeated)
+        if old.plain:
+            return Slots(layout, np.uint32(old.size))
+        ends = padded(self.ends, size, value=self.total)
+        stratum = self.stratum and (padded(self.stratum[0], size), padded(self.stratum[1], size))
+        return Slots(layout, self.total, padded(self.owners, capacity or size), ends, stratum)
+
     def owner(self, slots: Array) -> Array:
         if self.layout.plain:
             return slots
@@ -54,7 +67,7 @@ class Slots(NamedTuple):
     def pick_slot(self, slots: Array, pair: tuple[Array, Array]) -> Array:
         """For each slot, a random slot of its stratum."""
         largest = self.layout.capacity or _MOST_SLOTS
-        first, length = np.uint32(0), largest if self.layout.plain else self.total
+        first, length = np.uint32(0), largest if self.total is None else self.total
         if self.stratum is not None:
             first, length = (part[self.owner(slots)] for part in self.stratum)
             first, length = lax.optimization_barrier((first, length))
@@ -63,7 +76,8 @@ class Slots(NamedTuple):
 
     def pick(self, slots: Array, pair: tuple[Array, Array]) -> Array:
         if self.layout.plain:
-            return random.below(self.layout.size, self.layout.size, pair)
+            size = self.layout.size
+            return random.below(size if self.total is None else self.total, size, pair)
         return self.owner(self.pick_slot(slots, pair))
 
     def accumulate(self, term: Callable[[Array, Array], Tree]) -> Tree:
@@ -72,7 +86,7 @@ class Slots(NamedTuple):
 
         def one_round(index: Array) -> Tree:
             slots = jnp.arange(size, dtype=np.uint32) + jnp.asarray(index * size, np.uint32)
-            return term(slots, True if self.layout.plain else slots < self.total)
+            return term(slots, True if self.total is None else slots < self.total)
 
         def add(index: Array, total: Tree) -> Tree:
             return jax.tree.map(jnp.add, total, one_round(index))

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from regrax.backend.arrays import (
     Array,
@@ -26,12 +25,14 @@ from regrax.backend.arrays import (
     static,
     where,
 )
+from regrax.backend.control import each, scan
 from regrax.fit.rows import Data
 from regrax.fit.status import Status, flag
 from regrax.inference.clustered import cluster_adjustments
 from regrax.inference.covariance import Method
 from regrax.resampling.multipliers import leading_multipliers, signs
 from regrax.resampling.p_values import extremity, p_value
+from regrax.resampling.padding import padded, padded_shape
 from regrax.resampling.sample import Sample, fit_and_sample
 from regrax.resampling.scheme import cluster_grams
 from regrax.runtime.mapping import map_chunks
@@ -41,6 +42,7 @@ from regrax.runtime.work import Schedule, Work
 # The interval's ends are sought from 1/8 to 2^20 standard errors out, then narrowed by halving.
 _REACHES = 2.0 ** np.concatenate([np.arange(-3, 4, 0.5), np.arange(4, 21)])
 _HALVINGS = 40
+_MOST_SEARCHED_IN_NUMPY = 20_000
 
 
 @static
@@ -54,12 +56,12 @@ class WildJob:
     alternative: str
 
     def work(self, size: int, p: int, itemsize: int, schedule: Schedule = Schedule()) -> Work:
-        return Work(self.count, (size + 4 * p) * itemsize, schedule, 64)
+        return Work(self.count, (size + 4 * p) * itemsize, schedule, 64, open_ended=True)
 
     @property
     def drawing(self) -> "WildJob":
         """Without what compiled code does not depend on."""
-        return WildJob(0, False, self.draws, 0, self.enumerated, "")
+        return WildJob(0, False, self.draws, 0, min(self.enumerated, 1), "")
 
 
 class Forms(NamedTuple):
@@ -146,8 +148,9 @@ class _Draws(NamedTuple):
             functools.reduce(lambda total, term: total * distance + term, reversed(polynomial))
             for polynomial in (self.numerator, self.variance)
         )
-        ratio = factor * numerator * lax.rsqrt(jnp.maximum(variance, np.finfo(variance.dtype).tiny))
-        return jnp.where(self.common_sign == 0, ratio, self.common_sign * observed)
+        xp = namespace(variance)
+        ratio = factor * numerator / xp.sqrt(xp.maximum(variance, np.finfo(variance.dtype).tiny))
+        return where(self.common_sign == 0, ratio, self.common_sign * observed)
 
 
 class _Columns(NamedTuple):
@@ -217,6 +220,17 @@ def _inversion_chunk(
     return _draw(indices, columns, key, job)
 
 
+def _padded(forms: Forms, job: WildJob) -> Forms:
+    size, p = forms.response.shape
+    if not (shape := padded_shape(size, p, size * job.count, forms)):
+        return forms
+    rows = {
+        name: padded(getattr(forms, name), shape[0]) for name in ("numerators", "own", "present")
+    }
+    tables = {name: padded(getattr(forms, name), *shape) for name in ("scores", "response")}
+    return forms._replace(**rows, **tables)
+
+
 def _work(forms: Forms, job: WildJob, schedule: Schedule = Schedule()) -> Work:
     size, p = forms.response.shape
     return job.work(size, p, forms.response.dtype.itemsize, schedule)
@@ -226,8 +240,9 @@ def wild_one(
     model: tuple[Data, Array], key: Array, method: Method, job: WildJob, schedule: Schedule
 ) -> WildOutcome:
     found = _prepare(*model, method, WildJob(job.term, job.jackknife, "", 0, 0, ""))
-    shared = (_columns(found.forms, found.t), found.t, key, job.drawing)
-    ts = map_chunks(_test_chunk, _work(found.forms, job, schedule), None, *shared)
+    forms = _padded(found.forms, job)
+    shared = (_columns(forms, found.t), found.t, key, job.drawing)
+    ts = map_chunks(_test_chunk, _work(forms, job, schedule), None, *shared)
     return found._replace(p=_p(ts, found.t, job), key=key)
 
 
@@ -239,14 +254,16 @@ def _p(ts: Array, t: Array, job: WildJob) -> Array:
 
 def invert(found: WildOutcome, level: Array, job: WildJob) -> Array:
     """The outermost nulls that the test does not reject."""
-    shared = (_columns(found.forms, None), found.key, job.drawing)
-    draws = map_chunks(_inversion_chunk, _work(found.forms, job), None, *shared)
-    return _search(draws, found, level, job)
+    forms = _padded(found.forms, job)
+    shared = (_columns(forms, None), found.key, job.drawing)
+    draws = map_chunks(_inversion_chunk, _work(forms, job), None, *shared)
+    # NumPy searches so few draws in about 20 ms.
+    search = (portable if job.count <= _MOST_SEARCHED_IN_NUMPY else compiled)(_search)
+    return search(draws, found, level, job)
 
 
-@compiled
 def _search(draws: _Draws, found: WildOutcome, level: Array, job: WildJob) -> Array:
-    real = found.se.dtype
+    xp, real = namespace(draws, found, level), found.se.dtype
     # 1 - level is rounded, and must not decide a p-value that equals it.
     alpha = (1 - level) * (1 + by_precision(found.se, double=1e-12, single=1e-5))
 
@@ -254,17 +271,17 @@ def _search(draws: _Draws, found: WildOutcome, level: Array, job: WildJob) -> Ar
         return _p(draws.t(distance, distance, found.forms.factor), distance, job) > alpha
 
     def reach(side: Array) -> Array:
-        grid = jnp.asarray(np.concatenate([-_REACHES[::-1], [0], _REACHES]), real) * side
-        accepted = lax.map(accepts, grid)
-        last = len(grid) - 1 - jnp.argmax(accepted[::-1])
+        grid = xp.asarray(np.concatenate([-_REACHES[::-1], [0], _REACHES]), real) * side
+        accepted = each(accepts, grid)
+        last = len(grid) - 1 - accepted[::-1].argmax()
 
-        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        def halve(ends: tuple[Array, Array], _: Array) -> tuple[tuple[Array, Array], None]:
             middle = (ends[0] + ends[1]) / 2
             inside = accepts(middle)
-            return jnp.where(inside, middle, ends[0]), jnp.where(inside, ends[1], middle)
+            return (where(inside, middle, ends[0]), where(inside, ends[1], middle)), None
 
-        ends = (grid[last], grid[jnp.minimum(last + 1, len(grid) - 1)])
-        edge = lax.fori_loop(0, _HALVINGS, halve, ends)[0]
-        return blank(~accepted.any(), jnp.where(accepted[-1], side * jnp.inf, edge))
+        ends = (grid[last], grid[xp.minimum(last + 1, len(grid) - 1)])
+        edge = scan(halve, ends, np.arange(_HALVINGS))[0][0]
+        return blank(~accepted.any(), where(accepted[-1], side * np.inf, edge))
 
-    return found.estimate - found.se * lax.map(reach, jnp.array([1, -1], real))
+    return found.estimate - found.se * each(reach, xp.array([1, -1], real))

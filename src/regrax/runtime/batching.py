@@ -80,7 +80,7 @@ def map_models(
     small = schedule.mesh is not None or fits_one_block((batch.tree, shared), size)
     if math.prod(shape) == 1 or not small:
         return _one_by_one(function, batch, shared, schedule.progress)
-    work = Work(math.prod(shape), size, schedule, portable=True)
+    work = Work(math.prod(shape), size, schedule, portable=quick is not None)
     job = Constant((jax.tree.structure(batch.tree), quick, function))
     if quick is None:
         flat = map_items(_one_model, work, *batch.split(), job, shared)

@@ -12,18 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace
-from regrax.backend.control import stacked, when
+from regrax.backend.control import when
 from regrax.runtime.mapping import Results, map_items
-from regrax.runtime.placement import holds_jax, is_traced
+from regrax.runtime.placement import is_traced
 from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import portable
-from regrax.runtime.work import Schedule, Work, bytes_per_item, round_up
+from regrax.runtime.work import Schedule, Work, bucket, bytes_per_item, round_up
 
 # Under a trace the items are redone in at most this many groups, of which most are skipped.
 _MOST_GROUPS = 64
 _FEWEST_TOGETHER = 4
-# NumPy fits this many models one by one in a fiftieth of the time that compiling would take.
-_MOST_IN_NUMPY = 16
 SLAB_BYTES = 1 << 25
 
 
@@ -104,11 +102,12 @@ def map_at(
     def at(chosen: Array) -> Tree:
         return chosen if items is None else taken(items, chosen)
 
-    if work.portable and count <= _MOST_IN_NUMPY and not holds_jax((positions, items, shared)):
-        with np.errstate(all="ignore"):
-            return stacked([function(at(index), *shared) for index in indices])
+    few = Work(count, work.item_bytes, portable=work.portable)
+    if few.suits_a_loop((positions, items, shared)):
+        return map_items(function, few, at(indices), *shared)
     efficient = max(work.efficient_step, _FEWEST_TOGETHER)
-    step = min(Work(0, work.item_bytes, efficient_step=efficient).step(profile_of()), work.count)
+    step = Work(0, work.item_bytes, efficient_step=efficient).step(profile_of())
+    step = min(step, bucket(work.count) if work.open_ended else work.count)
     some = Work(count, work.item_bytes, Schedule(step), steps_per_block=1)
     if is_traced((positions, items, shared)):
         return map_items(function, some, at(indices), *shared)

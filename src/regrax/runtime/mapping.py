@@ -10,17 +10,22 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from regrax.backend.arrays import Array, Constant, Tree, leaves
+from regrax.backend.control import each
 from regrax.runtime.feeding import Feed, part_of
 from regrax.runtime.placement import device_of, holds_jax, is_traced, require_memory
 from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import compiled
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.threads import in_order
-from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
+from regrax.runtime.work import Cover, Work, bucket, bytes_per_item, round_up
 
 
 def map_items(function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree) -> Tree:
     """`function(item, *shared)` along the first axis of `items`; with None, for each position."""
+    if work.suits_a_loop((items, shared)):
+        with np.errstate(all="ignore"):
+            items = np.arange(work.count, dtype=np.uint32) if items is None else items
+            return each(lambda item: function(item, *shared), items)
     return map_chunks(_each_item, work._replace(portable=False), items, Constant(function), shared)
 
 
@@ -45,17 +50,26 @@ def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: 
     # Every host must launch the calls of a mesh in one order.
     threads = work.threads(profile) if mesh is None else 1
     blocks = round_up(-(-work.count // (work.block(profile) * devices)), threads)
+    is_open = work.open_ended and mesh is None and not holds_jax(shared)
+    step = min(work.step(profile), bucket(work.count)) if is_open else step
     size = min(round_up(-(-work.count // blocks), step * devices), work.count)
-    feed = Feed(_map_block, items, shared, profile, spread=mesh is not None)
+    feed = Feed(_map_steps if is_open else _map_block, items, shared, profile, mesh is not None)
 
     def run(start: int) -> Tree:
-        return feed.run(np.uint32(start), start, size, size=size, **constants)
+        if not is_open:
+            return feed.run(np.uint32(start), start, size, size=size, **constants)
+        length = min(size, work.count - start)
+        span = np.array([start, -(-length // step)], np.uint32)
+        most = work.block(profile) // work.step(profile)
+        block = feed.run(span, start, size, function=function, step=step, most=most)
+        return jax.tree.map(lambda leaf: leaf[:length], block)
 
-    starts, results = Cover(work.count, size).starts, Results(work.count)
+    starts = list(range(0, work.count, size)) if is_open else Cover(work.count, size).starts
+    results = Results(work.count)
     with progress_bar(work.count, work.schedule.progress) as advance:
         for start, block in zip(starts, in_order(run, starts, threads), strict=True):
             results.store(start, block)
-            advance(start + size)
+            advance(results.filled)
     return results.joined()
 
 
@@ -84,6 +98,24 @@ def _map_block(
     if mesh is None:
         return run(size, first, items, shared)
     return _across_devices(mesh, run, size, first, part_of(items, 0, size), shared)
+
+
+def _map_steps(
+    span: Array, _items: None, shared: Tree, *, function: Callable[..., Tree], step: int, most: int
+) -> Tree:
+    """`span` holds the first position and the number of steps, which is at most `most`."""
+
+    @jax.jit
+    def one_step(number: Array) -> Tree:
+        return function(span[0] + number * step + jnp.arange(step, dtype=np.uint32), None, *shared)
+
+    def store(number: Array, results: Tree) -> Tree:
+        return jax.tree.map(lambda whole, x: whole.at[number].set(x), results, one_step(number))
+
+    shapes = jax.eval_shape(one_step, span[0])
+    empty = jax.tree.map(lambda x: jnp.zeros((most, *x.shape), x.dtype), shapes)
+    results = lax.fori_loop(np.uint32(0), span[1], store, empty)
+    return jax.tree.map(lambda x: x.reshape(most * step, *x.shape[2:]), results)
 
 
 def _across_devices(

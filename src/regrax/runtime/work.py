@@ -23,6 +23,8 @@ from regrax.runtime.profile import Profile, profile_of
 
 # NumPy gets through this much in about 10 ms, where compiling would take a hundred times as long.
 _MOST_NUMPY_BYTES = 1 << 24
+# It fits this many small models one by one in a hundredth of that time, too.
+_MOST_NUMPY_ITEMS = 12
 
 
 @static
@@ -45,6 +47,8 @@ class Work(NamedTuple):
     steps_per_block: int | None = None
     # Whether the kernel is written in the array namespace, so that NumPy can run it.
     portable: bool = False
+    # Whether positions past `count` do no harm, so that any count can share one program.
+    open_ended: bool = False
 
     def step(self, profile: Profile) -> int:
         if self.schedule.batch_size is not None:
@@ -67,6 +71,10 @@ class Work(NamedTuple):
         small = self.count * self.item_bytes <= _MOST_NUMPY_BYTES
         return self.portable and small and self.schedule.mesh is None and not holds_jax(arrays)
 
+    def suits_a_loop(self, arrays: Tree) -> bool:
+        few = self.count <= _MOST_NUMPY_ITEMS and self.schedule == Schedule()
+        return self.portable and few and not holds_jax(arrays)
+
 
 def bytes_per_item(items: Tree) -> int:
     return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in leaves(items))
@@ -82,9 +90,11 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def bucket(count: int) -> int:
-    """A size just above `count` that many counts share, and with it their compiled code."""
-    bits = max(count - 1, 31).bit_length()
-    return round_up(count, 1 << (bits if count <= 8192 else bits - 3))
+    """A size that many counts share, and with it their compiled code.
+
+    It is at most a quarter above `count`, or 32 above a small one.
+    """
+    return round_up(count, 1 << max((count - 1).bit_length() - 3, 5))
 
 
 class Cover(NamedTuple):

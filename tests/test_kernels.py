@@ -1,4 +1,4 @@
-"""The quick routes beneath the public calls give what the plain ones do."""
+"""Kernels at their edges, and under JAX's settings."""
 
 import jax
 import jax.numpy as jnp

@@ -1,0 +1,177 @@
+"""How work is run changes nothing but the time: in NumPy or compiled, padded, cut or retried."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from samples import clusters, flagged, regression
+
+import regrax as rx
+from regrax.backend.arrays import Attempt, Constant
+from regrax.resampling import padding
+from regrax.runtime import feeding, profile, programs, work
+from regrax.runtime.fallback import fallback
+from regrax.runtime.mapping import map_chunks
+
+COMPILATIONS = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: COMPILATIONS.extend([event] * ("backend_compile" in event))
+)
+
+
+def compilations(call):
+    before = len(COMPILATIONS)
+    call()
+    return len(COMPILATIONS) - before
+
+
+def test_everyday_work_compiles_nothing():
+    (X, y), ids = regression(0, 200), clusters(0, 200)
+    frame = pd.DataFrame(X, columns=list("abc")).assign(y=y, g=ids, near=X[:, 0] + X[:, 1] / 1e5)
+
+    def work():
+        for cov in ("classical", "HC3", rx.Cluster("g", "CR2"), rx.NeweyWest()):
+            fit = rx.ols("y ~ a + near + I(c**2)", frame, cov=cov)
+            assert "near" in fit.summary()
+            fit.prediction(frame).pred_int(), fit.anova("II").p, fit.wald_test("a").p
+            fit.vif, fit.condition_number(), fit.cov
+        rx.influence(X, y).summary(), rx.diagnose(X, y).summary()
+        rx.ols(X, [y, y**2]).coef, rx.ols_stream([(X, y), (X, y)]).coef
+
+    assert compilations(work) == 0
+    assert compilations(lambda: jax.jit(lambda x: x + 1)(1)) == 1
+
+
+def with_rows(call, n, k, count):
+    X, y = regression(n, n, k)
+    return call(X, y, np.arange(n) % (n // 10), {"key": 0, "n_resamples": count})
+
+
+def bootstrap(scheme, **options):
+    def call(X, y, ids, drawn):
+        own = {name: option(len(y)) for name, option in options.items()}
+        return rx.bootstrap(X, y, scheme=scheme(ids), **own, **drawn).conf_int()
+
+    return call
+
+
+RESAMPLED = {
+    "pairs": bootstrap(lambda _: "pairs"),
+    "frequencies": bootstrap(lambda _: "residual", frequencies=lambda n: np.arange(n) % 3 + 1),
+    "strata": bootstrap(lambda ids: rx.Pairs(strata=ids)),
+    "clusters": bootstrap(rx.Pairs),
+    "bayesian": bootstrap(lambda _: "bayesian"),
+    "residual": bootstrap(lambda _: "residual"),
+    "wild": bootstrap(lambda _: "wild"),
+    "wild clusters": bootstrap(lambda ids: rx.Wild(ids, "normal")),
+    "blocks": bootstrap(lambda _: rx.Blocks(kind="stationary")),
+    "wild test": lambda X, y, ids, drawn: rx.wild_test(X, y, 1, clusters=ids, **drawn).conf_int(),
+    "permutation test": lambda X, y, _, drawn: rx.permutation_test(X, y**3, 1, **drawn).p,
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLED)
+def test_nearby_shapes_share_compiled_code_and_give_what_their_own_would(name, monkeypatch):
+    with_rows(RESAMPLED[name], 158, 3, 1500)
+    found = []
+    assert compilations(lambda: found.append(with_rows(RESAMPLED[name], 151, 2, 1400))) == 0
+    monkeypatch.setattr(padding, "_MOST_DRAWS", 0)
+    assert_allclose(found[0], with_rows(RESAMPLED[name], 151, 2, 1400), 1e-9)
+
+
+def _applied(function, values):
+    return function.value(values)
+
+
+def test_only_so_many_programs_are_kept():
+    def run(number):
+        def function(values):
+            return values + number
+
+        # Tracing alone is enough to fill the cache.
+        call = programs.compiled(_applied)
+        jax.eval_shape(lambda x: call(Constant(function), x), np.ones(2))
+        return function
+
+    def statistic(fit):
+        return fit.r2
+
+    rx.jackknife(*regression(0), statistic=statistic)
+    first = weakref.ref(statistic)
+    del statistic
+    gc.collect()
+    assert first() is not None
+    for number in range(programs.MOST_PROGRAMS):
+        run(number)
+    gc.collect()
+    assert first() is None
+
+
+def _copied(positions, chunk):
+    return chunk, positions
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_blocks_are_read_in_place_at_every_alignment(dtype, monkeypatch):
+    monkeypatch.setattr(feeding, "_EMBEDDED_BYTES", range(1 << 31))
+    memory = np.random.default_rng(0).integers(0, 256, 1100).astype(dtype)
+    some = work.Work(331, 1, work.Schedule(batch_size=4))
+    for offset in range(65):
+        items = memory[offset : offset + 993].reshape(331, 3)
+        copy, positions = map_chunks(_copied, some, items)
+        assert_array_equal(copy, items)
+        assert_array_equal(positions, np.arange(331))
+
+
+@pytest.mark.parametrize("way", ["numpy", "device", "jit", "vmap"])
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_the_fallback_replaces_just_what_is_not_trusted(way, count):
+    values = np.arange(count, dtype=np.float32)
+
+    def mended(trusted):
+        xp = np if way == "numpy" else jnp
+        return fallback(Attempt(xp.array(values), trusted), lambda at: -1 - xp.asarray(values)[at])
+
+    masks = np.random.default_rng(0).random((3, count)) < [[0], [0.9], [1]]
+    each = {"numpy": mended, "device": lambda x: mended(jnp.asarray(x)), "jit": jax.jit(mended)}
+    found = jax.vmap(mended)(masks) if way == "vmap" else [each[way](mask) for mask in masks]
+    assert_array_equal(found, np.where(masks, values, -1 - values))
+
+
+@pytest.fixture(params=["numpy", "blocks", "accelerator"])
+def on_device(request, monkeypatch):
+    """Short steps, so that a few rows take many, each run in one of the runtime's ways."""
+    small = profile._cpu()._replace(step_bytes=1 << 12, longest_sum=64, steps_per_block=2)
+    if request.param == "accelerator":
+        small = profile._accelerator()._replace(step_bytes=1 << 14)
+    monkeypatch.setattr(profile, "_cpu", lambda: small)
+    if request.param == "blocks":
+        monkeypatch.setattr(work, "_MOST_NUMPY_BYTES", 0)
+    with jax.enable_x64(True):
+        tied = request.param == "accelerator"
+        yield (lambda x: jax.device_put(x, jax.devices()[0])) if tied else np.asarray
+
+
+def test_long_sums_with_overlap_count_each_row_once(on_device):
+    X, y = regression(1, 2501, 2)
+    expected = reference.least_squares(X, y, cov=rx.NeweyWest(5))
+    fit = rx.ols(on_device(X), on_device(y), cov=rx.NeweyWest(5))
+    assert fit.nobs == 2501
+    assert_allclose(fit.coef, expected.coef, 1e-11)
+    assert_allclose(fit.se**2, expected.variance, 1e-10)
+
+
+def test_blocks_of_models_are_joined_and_mended_in_order(on_device):
+    X, y = regression(0, 20, 2, batch=(101,))
+    X[::4, :, 1] = X[::4, :, 0]
+    with flagged():
+        fits = rx.ols(on_device(X), on_device(y))
+    assert_array_equal(fits.rank, 2 + (np.arange(101) % 4 > 0))
+    expected = [reference.least_squares(*model).coef for model in zip(X, y, strict=True)]
+    assert_allclose(fits.coef, expected, 1e-9)
