@@ -1,7 +1,6 @@
 """The `scheme` and `interval` options: what users write, and what it resolves to."""
 
 import abc
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -65,7 +64,7 @@ class ByRow(SchemeOption):
     """A scheme that has no options, and is made from the layout of the rows alone."""
 
     description: str
-    scheme: Callable[[Layout], Scheme]
+    scheme: type[Any]
     posterior: bool = False
 
     @property

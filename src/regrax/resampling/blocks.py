@@ -34,13 +34,13 @@ class Cuts(NamedTuple):
 
     n: Array
     length: Array
-    # The chances that a stationary block goes on for 1, 2, 4, ... more rows, times 2^32.
+    # The chance that a stationary block runs on for 1, 2, 4, ... rows, times 2^32.
     survival: Array
 
 
 @static
 class Blocks(Scheme):
-    """The plan is the block length: given here, or else chosen from the data. Padded, it is `Cuts`."""
+    """The plan is the block length, given here or chosen from the data; if padded, `Cuts`."""
 
     n: int
     length: int | None

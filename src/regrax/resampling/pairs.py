@@ -146,17 +146,21 @@ class Bayesian(Pairs):
     draws_counts = False
     is_fractional = True
 
+    def weights(self, uniform: Array) -> Array:
+        """Each observation's, before they are scaled."""
+        return -jnp.log(uniform)
+
     def counts(self, plan: Units, key: Array, index: Array, real: Any) -> Array:
-        def exponentials(slots: Array, filled: Array) -> Array:
+        def drawn(slots: Array, filled: Array) -> Array:
             uniform = random.uniform(random.threefry(key, index, slots)[0], np.float32)
-            values = -jnp.log(uniform).astype(real)
+            values = self.weights(uniform).astype(real)
             if self.layout.plain:
                 return values * filled
             return random.histogram(
                 plan.slots.owner(slots), self.layout.size, real, values * filled
             )
 
-        weights = plan.slots.accumulate(exponentials)
+        weights = plan.slots.accumulate(drawn)
         return weights * divide(jnp.sum(plan.counts), jnp.sum(weights))
 
 

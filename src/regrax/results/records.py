@@ -9,6 +9,7 @@ from regrax.backend import arrays
 from regrax.fit import factor, geometry, moments, rows, statistics
 from regrax.inference import hypotheses as tests
 from regrax.inputs import labels
+from regrax.inputs.schemes import NAMED, ByRow
 from regrax.inputs.tables import encoding, formulas
 from regrax.many import scan as scanning
 from regrax.many import subsets as subsetting
@@ -42,7 +43,6 @@ from regrax.storage.records import register
 _CLASSES: dict[str, type] = {
     "anova": hypotheses.Anova,
     "batch_labels": names.BatchLabels,
-    "bayesian_scheme": pairs.Bayesian,
     "blocks_scheme": blocks.Blocks,
     "bootstrap": resampled.Bootstrap,
     "bootstrap_arrays": bootstrap.Outcome,
@@ -80,7 +80,6 @@ _CLASSES: dict[str, type] = {
     "resampled_units": pairs.Units,
     "resampling_labels": resampled.Resampling,
     "residual_plan": fixed_design.ResidualPlan,
-    "residual_scheme": fixed_design.Residual,
     "robust_covariance": geometry.Robust,
     "row_tally": moments.Tally,
     "running_summary": simulation.Running,
@@ -108,4 +107,6 @@ _CLASSES: dict[str, type] = {
     "wild_test": randomised.WildTest,
 }
 
-register(_CLASSES)
+_BY_ROW = {f"{name}_scheme": x.scheme for name, x in NAMED.items() if isinstance(x, ByRow)}
+
+register(_CLASSES | _BY_ROW)
