@@ -159,6 +159,9 @@ class Problem:
         s = self.structure
         with flagged(), jax.enable_x64(s.way.endswith("64")):
             arrays = data if s.way == "numpy" else jax.tree.map(jnp.asarray, data)
+            if s.way == "eager64":
+                # Arrays that are tied to a device run compiled, as on an accelerator.
+                arrays = jax.device_put(arrays, jax.devices()[0])
             found = _callable(call, s)(**arrays)
             assert all(isinstance(x, jax.Array) != (s.way == "numpy") for x in found.values())
             return {name: np.asarray(x) for name, x in found.items()}
@@ -217,9 +220,6 @@ def net(count=2, examples=25, **choices):
 
             # Derandomised draws follow the source of `run`, which all tests share.
             seed(zlib.crc32(f"{name} {structure.number}".encode()))(run)()
-            if SCALE > 1:
-                # A process can map only so many compiled programs.
-                jax.clear_caches()
 
         return test
 

@@ -175,3 +175,17 @@ def test_blocks_of_models_are_joined_and_mended_in_order(on_device):
     assert_array_equal(fits.rank, 2 + (np.arange(101) % 4 > 0))
     expected = [reference.least_squares(*model).coef for model in zip(X, y, strict=True)]
     assert_allclose(fits.coef, expected, 1e-9)
+
+
+@pytest.mark.parametrize("call", [rx.ols, rx.influence, rx.jackknife, rx.bootstrap])
+def test_a_result_shares_no_memory_with_the_arguments(call):
+    (X, y), frequencies, key = regression(0), np.arange(30.0) % 3 + 1, np.array([0, 1], np.uint32)
+    options = {"key": key, "n_resamples": 9} if call is rx.bootstrap else {}
+    for leaf in jax.tree.leaves(call(X, y, frequencies=frequencies, **options)):
+        assert not any(np.shares_memory(leaf, x) for x in (X, y, frequencies, key))
+        assert isinstance(leaf, np.generic) or leaf.ndim > 0
+
+
+def test_threads_that_need_one_program_compile_it_once():
+    some = work.Work(1000, 1, work.Schedule(batch_size=2))
+    assert compilations(lambda: map_chunks(_copied, some, np.ones((1000, 7)))) == 1

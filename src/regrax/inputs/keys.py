@@ -24,7 +24,7 @@ def key_words(key: Any) -> Array:
         if isinstance(key, jax.core.Tracer):
             return _array_words(key)
         with jax.core.eval_context():
-            return np.asarray(_array_words(key))
+            return np.array(_array_words(key))
     raise TypeError(f"key must be an integer seed or a JAX key, not {key!r}.")
 
 

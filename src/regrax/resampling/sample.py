@@ -68,7 +68,8 @@ def _sample_of(scores: Scores, summary: Summary, weighted: bool) -> Sample:
         present = scores.counts > 0
         weights = where(present, scores.weights, 1).astype(joint.dtype)
         joint, log_weights = where(present, joint * xp.sqrt(weights), 0), xp.log(weights)
-    return Sample(summary, joint, length, scores.counts, log_weights, scores.error)
+    # The counts may be the caller's own frequencies, and end up in the result.
+    return Sample(summary, joint, length, scores.counts.copy(), log_weights, scores.error)
 
 
 class Totals(NamedTuple):

@@ -86,7 +86,7 @@ def placed(whole: Tree, positions: Array, part: Tree) -> Tree:
     def place(target: Array, values: Array) -> Array:
         if namespace(target, values) is jnp:
             return target.at[positions].set(values)
-        target = np.require(target, requirements=["W", "O"])
+        target = np.require(target, requirements="W")
         target[positions] = values
         return target
 

@@ -4,6 +4,7 @@ NumPy in gives NumPy out, and JAX in gives JAX out. Keyword arguments are compil
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -27,15 +28,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 MOST_PROGRAMS = 128
 
 
-@functools.lru_cache(MOST_PROGRAMS)
-def _program(function: Any, constants: Any, structure: Any, _types: Any, on_cpu: bool) -> Any:
+class _Program:
     """JAX keeps a function's code while the function lives, so each signature gets its own."""
 
-    def flat(*arrays: Any) -> Any:
-        return precisely(function)(*structure.unflatten(arrays), **dict(constants))
+    def __init__(
+        self, function: Any, constants: Any, structure: Any, _types: Any, on_cpu: bool
+    ) -> None:
+        def flat(*arrays: Any) -> Any:
+            return precisely(function)(*structure.unflatten(arrays), **dict(constants))
 
-    flat.__name__ = getattr(function, "__name__", "kernel")
-    return jax.jit(flat, compiler_options=cpu_compiler_options() if on_cpu else None)
+        flat.__name__ = getattr(function, "__name__", "kernel")
+        self.jitted = jax.jit(flat, compiler_options=cpu_compiler_options() if on_cpu else None)
+        self.first_call, self.has_run = threading.RLock(), False
+
+    def __call__(self, arrays: list[Any]) -> Tree:
+        if self.has_run:
+            return self.jitted(*arrays)
+        # Threads that start together would otherwise each compile it.
+        with self.first_call:
+            result, self.has_run = self.jitted(*arrays), True
+        return result
+
+
+_kept = functools.lru_cache(MOST_PROGRAMS)(_Program)
+_finding = threading.Lock()
+
+
+def _program(*signature: Any) -> _Program:
+    with _finding:
+        return _kept(*signature)
 
 
 def launch(
@@ -46,10 +67,10 @@ def launch(
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in arrays)
     signature: Any = function, tuple(constants.items()), structure, types
     if is_traced(arrays):
-        return _program(*signature, False)(*arrays)
+        return _program(*signature, False).jitted(*arrays)
     refuse_forked_child()
     with jax.core.eval_context():
-        result = _program(*signature, profile_of(arrays).shares_memory)(*arrays)
+        result = _program(*signature, profile_of(arrays).shares_memory)(arrays)
     if fetch:
         return jax.tree.map(fetched, result)
     # JAX reads NumPy arguments after it returns, when their owner may already have changed them.
