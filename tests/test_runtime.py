@@ -15,7 +15,7 @@ from samples import clusters, flagged, regression
 import regrax as rx
 from regrax.backend.arrays import Attempt, Constant
 from regrax.resampling import padding
-from regrax.runtime import feeding, profile, programs, work
+from regrax.runtime import profile, programs, work
 from regrax.runtime.fallback import fallback
 from regrax.runtime.mapping import map_chunks
 
@@ -117,13 +117,12 @@ def _copied(positions, chunk):
     return chunk, positions
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
-def test_blocks_are_read_in_place_at_every_alignment(dtype, monkeypatch):
-    monkeypatch.setattr(feeding, "_EMBEDDED_BYTES", range(1 << 31))
-    memory = np.random.default_rng(0).integers(0, 256, 1100).astype(dtype)
+@pytest.mark.parametrize("order", "CF")
+def test_blocks_arrive_whole_at_every_alignment(order):
+    memory = np.random.default_rng(0).integers(0, 256, 1100).astype(np.uint8)
     some = work.Work(331, 1, work.Schedule(batch_size=4))
     for offset in range(65):
-        items = memory[offset : offset + 993].reshape(331, 3)
+        items = memory[offset : offset + 993].reshape(331, 3, order=order)
         copy, positions = map_chunks(_copied, some, items)
         assert_array_equal(copy, items)
         assert_array_equal(positions, np.arange(331))

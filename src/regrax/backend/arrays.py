@@ -211,11 +211,3 @@ def segment_sum(values: Array, codes: Array, size: int) -> Array:
     columns = values.reshape(len(values), -1).T
     sums = np.array([np.bincount(codes, column, size + 1)[:size] for column in columns])
     return sums.T.reshape(size, *values.shape[1:]).astype(values.dtype, copy=False)
-
-
-def sums_together(first: Array, second: Array, axis: int) -> tuple[Array, Array]:
-    """Both sums along one axis. In XLA one reduction of both is several times faster than two."""
-    if namespace(first, second) is np:
-        return first.sum(axis), second.sum(axis)
-    zeros = (np.zeros((), first.dtype),) * 2
-    return jax.lax.reduce((first, second), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (axis,))

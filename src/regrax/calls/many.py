@@ -140,8 +140,9 @@ def ols_groups(
         raise ValueError("groups has no label in any row, so there is nothing to fit.")
     if (levels := problem.levels.get("groups")) is not None:
         distinct = levels[distinct.astype(int)]
-    arguments = problem.data, codes, count, problem.method, problem.schedule
-    estimate = problem.precision.run(fit_groups, *arguments)
+    estimate = problem.precision.run(
+        fit_groups, problem.data, codes, problem.method, problem.schedule
+    )
     problem.report(estimate.status)
     dropped = None
     if keep is not None:

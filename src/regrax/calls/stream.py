@@ -22,8 +22,6 @@ from regrax.runtime.progress import progress_bar
 
 # Shorter host chunks are pooled up to this size, since each factor has a fixed cost.
 _POOL_BYTES = 1 << 22
-# A stream that has brought this much is likely to bring enough more to repay compiling.
-_LONG_STREAM_BYTES = 1 << 26
 _HOST = Precision(FLOAT64, "host")
 _SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
 
@@ -162,7 +160,7 @@ class _Totals:
         self.nobs = 0
         # Copies of the latest chunks, by number: a reader may fill one buffer again and again.
         self.pool: dict[int, Rows] = {}
-        self.pooled_bytes = self.seen_bytes = 0
+        self.pooled_bytes = 0
 
     def add(self, number: int, problem: Problem) -> None:
         rows, origins = problem.data
@@ -172,7 +170,6 @@ class _Totals:
         if (dropped := problem.n_dropped(())) is not None:
             self.dropped = dropped[()] + (0 if self.dropped is None else self.dropped)
         size = 8 * (rows.X.size + len(rows.y))
-        self.seen_bytes += size
         if problem.precision != _HOST or size >= _POOL_BYTES:
             self._empty_pool()
             self._add(self._checked_factor(number, problem.data), origins)
@@ -186,22 +183,16 @@ class _Totals:
         if not self.pool:
             return
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *self.pool.values())
-        factor = self._factor(rows)
+        factor = _HOST.run(factor_of, rows, self.first.method.model)
         if factor.status:
             for number, part in self.pool.items():
                 self._checked_factor(number, Data(part))
         self._add(factor, Origins())
         self.pool, self.pooled_bytes = {}, 0
 
-    def _factor(self, rows: Rows) -> Factor:
-        recurring = self.seen_bytes > _LONG_STREAM_BYTES
-        return self.first.precision.run(
-            factor_of, rows, self.first.method.model, recurring=recurring
-        )
-
     def _checked_factor(self, number: int, data: Data) -> Factor:
         problem = self.first._replace(data=data)
-        factor = self._factor(data.rows)
+        factor = problem.precision.run(factor_of, data.rows, problem.method.model)
         try:
             problem.report(factor.status)
         except ValueError as error:

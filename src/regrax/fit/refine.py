@@ -4,11 +4,11 @@ Where the columns or y were badly scaled or nearly collinear, they are centred, 
 orthonormalised by further passes. Then the coefficients are refined from accurate residuals.
 """
 
-import functools
 from typing import NamedTuple
 
 from regrax.backend.arrays import (
     Array,
+    as_columns,
     barrier,
     divide,
     epsilon,
@@ -16,12 +16,12 @@ from regrax.backend.arrays import (
     root,
     unit_scale,
     where,
+    with_constant,
 )
-from regrax.backend.control import iterate, when
-from regrax.fit.design import Design, orthonormalised, tolerated_amplification
+from regrax.backend.control import iterate, scan, when
+from regrax.fit.design import Design, orthonormalised
 from regrax.fit.moments import Moments, ResponseMoments, Scaling
-from regrax.fit.residuals import Line, doubled_sums, split_bits, split_sums
-from regrax.fit.response import Response, is_well_conditioned, response_of
+from regrax.fit.response import Response, response_of
 from regrax.fit.rows import Model, Reduce, Rows
 from regrax.fit.solve import Solution
 from regrax.fit.status import Status, flag
@@ -109,20 +109,42 @@ def _absolute_sums(rows: Rows, shift: Array, y_shift: Array, model: Model) -> tu
 def _with_refined_coefficients(
     rows: Rows, design: Design, rough: Response, model: Model, reduce: Reduce
 ) -> Response:
-    """A well-conditioned design first gets one cheap step, which is nearly always enough."""
+    # Powers of two that bring each probe column's typical entry near 1.
     scales = unit_scale(divide(design.lengths, root(design.total_mass(model))))
+    scaling = Scaling(design.shift, rough.shift, rough.scale)
 
-    def improve(state: tuple[Response, Array]) -> tuple[Response, Array]:
-        response, cheap = state
-        line = Line(design.shift, scales, response.coef, response.shift, response.scale)
-        sums = Doubled(response.coef, response.coef), response.ss_residual
-        for wanted, function in ((cheap, split_sums), (~cheap, doubled_sums)):
-            measure = functools.partial(reduce, function, rows, line, model)
-            sums = when(wanted & ~response.converged, measure, sums)
-        return _corrected(design, response, scales, *sums, cheap, model), cheap & False
+    def improve(response: Response) -> Response:
+        cross, square = reduce(_residual_sums, rows, scaling, scales, response.coef, model)
+        return _corrected(design, response, scales, cross, square, model)
 
-    start = rough, is_well_conditioned(design, model)
-    return iterate(improve, start, lambda state: state[0].converged, _MOST_STEPS)[0]
+    return iterate(improve, rough, lambda response: response.converged, _MOST_STEPS)
+
+
+def _residual_sums(
+    rows: Rows, scaling: Scaling, scales: Array, coef: Array, model: Model
+) -> tuple[Doubled, Array]:
+    """A'r for the scaled probe columns A, in doubled precision, and r'r."""
+    # XLA reassociates sums that hold constants, which would cancel the error terms.
+    rows, (shift, y_shift, y_scale, _), scales, coef = barrier((rows, scaling, scales, coef))
+    if rows.mass() is not None:
+        rows = rows.keeping(rows.mass() != 0)
+    y = doubled.exact_sum(rows.y.astype(model.real), -y_shift * float(model.intercept))
+    z = Doubled(*(rows.kept(part) * y_scale for part in y))
+    last = not model.intercept
+    own = (scales[:-1] if last else scales[1:])[:, None]
+    high, low = doubled.exact_sum(as_columns(rows.X, model.real) * own, -shift[:, None] * own)
+    columns = Doubled(
+        rows.kept(with_constant(high, scales[model.ones], last=last)),
+        rows.kept(with_constant(low, 0.0, last=last)),
+    )
+
+    def subtract(residual: Doubled, term: tuple[Doubled, Array]) -> tuple[Doubled, None]:
+        return doubled.add(residual, doubled.scale(*term)), None
+
+    residual = doubled.exact_sum(*scan(subtract, z, (columns, -coef / scales))[0])
+    weighted = residual if rows.mass() is None else doubled.scale(residual, rows.mass())
+    cross = doubled.total(doubled.multiply(columns, weighted), axis=1)
+    return cross, (weighted.high * residual.high).sum()
 
 
 def _corrected(
@@ -131,7 +153,6 @@ def _corrected(
     scales: Array,
     cross: Doubled,
     square: Array,
-    cheap: Array,
     model: Model,
 ) -> Response:
     """One step of iterative refinement, from A'r and r'r."""
@@ -146,11 +167,9 @@ def _corrected(
     # The next step would be about eps * condition² times this one.
     remainder = design.condition(model) ** 2 * root(moved)
     converged = (remainder <= 1e-4 * root(response.ss_uncentred)) & (moved <= ss_residual)
-    reach = tolerated_amplification(coef) * 2.0 ** split_bits(coef)
-    resolved = response.ingredients(design) / reach**2 <= ss_residual
     return response._replace(
         coef=coef + change,
         intercept=intercept,
         ss_residual=ss_residual,
-        converged=where(cheap, converged & resolved, at_rounding | converged),
+        converged=at_rounding | converged,
     )

@@ -34,11 +34,6 @@ class Response(NamedTuple):
         return self.ss_uncentred + terms @ terms
 
 
-def is_well_conditioned(design: Design, model: Model) -> Array:
-    """Whether sums of raw products in working precision give the coefficients their digits."""
-    return design.condition(model) <= by_precision(design.lengths, double=16, single=12)
-
-
 def response_of(
     design: Design,
     change: Array,
@@ -89,5 +84,6 @@ def response_of(
         resolved = (square <= allowed) & (response.ingredients(design) <= limit * allowed)
         resolved &= design.condition(model) < limit
     else:
-        resolved = (response.ingredients(design) <= allowed) & is_well_conditioned(design, model)
+        resolved = response.ingredients(design) <= allowed
+        resolved &= design.condition(model) <= by_precision(coef, double=16, single=12)
     return response._replace(converged=well_scaled & resolved | trivial)

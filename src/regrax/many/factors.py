@@ -21,10 +21,10 @@ _TRIANGLES_AT_ONCE = 16
 
 
 @portable
-def factor_of(rows: Rows, model: Model, *, recurring: bool = False) -> Factor:
+def factor_of(rows: Rows, model: Model) -> Factor:
     """By one Gram pass if that is accurate enough, and else by Gram-Schmidt."""
     rows = rows._replace(labels=None)
-    attempt = gram_factor(rows, model, functools.partial(sum_rows, recurring=recurring))
+    attempt = gram_factor(rows, model, sum_rows)
     factor = attempt.result
     return fallback(attempt, lambda: factor._replace(triangle=_triangle(rows, factor.shift)))
 

@@ -22,28 +22,23 @@ from regrax.runtime.work import Schedule, Work, bucket, bytes_per_item, round_up
 # Under a trace the items are redone in at most this many groups, of which most are skipped.
 _MOST_GROUPS = 64
 _FEWEST_TOGETHER = 4
-SLAB_BYTES = 1 << 25
+_SLAB_BYTES = 1 << 25
 
 
 def fallback(
     attempt: Attempt,
     redo: Callable[..., Tree],
     prepare: Callable[[], tuple[Tree, ...]] = tuple,
-    *,
-    concrete: bool = False,
 ) -> Tree:
     """The attempt's result, with `redo(positions, *prepare())` wherever it is not trusted.
 
-    The items lie along the first axis. A single item has no axis, and `redo` no positions. If
-    the positions set shapes, and so must be `concrete`, a trace redoes all the items or none.
+    The items lie along the first axis. A single item has no axis, and `redo` no positions.
     """
     result, trusted = attempt
     if not is_traced(trusted):
         trusted = np.asarray(trusted)
     if trusted.ndim == 0:
         return when(~trusted, lambda: redo(*prepare()), result)
-    if is_traced(trusted) and concrete:
-        return when(~trusted.all(), lambda: redo(np.arange(len(trusted)), *prepare()), result)
     if is_traced(trusted):
         return when(~trusted.all(), lambda: _revisited(attempt, redo, prepare()), result)
     if trusted.all():
@@ -111,7 +106,7 @@ def map_at(
     some = Work(count, work.item_bytes, Schedule(step), steps_per_block=1)
     if is_traced((positions, items, shared)):
         return map_items(function, some, at(indices), *shared)
-    slab, results = round_up(1 + SLAB_BYTES // (1 + bytes_per_item(items)), step), Results(count)
+    slab, results = round_up(1 + _SLAB_BYTES // (1 + bytes_per_item(items)), step), Results(count)
     for start in range(0, count, slab):
         chosen = indices[start : start + slab]
         padded = np.resize(chosen, round_up(len(chosen), step))

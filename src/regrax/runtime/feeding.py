@@ -1,7 +1,6 @@
 """Sending blocks of items from the host to a compiled kernel."""
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, Constant, Tree, sliced
+from regrax.backend.arrays import Array, Tree, sliced
 from regrax.runtime.placement import holds_jax, is_traced
 from regrax.runtime.profile import Profile
 from regrax.runtime.programs import launch
@@ -18,7 +17,6 @@ _STAGING_BYTES = 1 << 24
 _ALIGNMENT = 64
 # A shared array of this size is quicker to send with every block than to place once.
 _MOST_RESENT_BYTES = 1 << 16
-_EMBEDDED_BYTES = range(1 << 18, 1 << 31)
 
 
 class Transposed(NamedTuple):
@@ -30,38 +28,13 @@ class Transposed(NamedTuple):
         return sliced(self.array, start, length, self.array.ndim - 1).T
 
 
-class _Embedded(NamedTuple):
-    """A chunk within the aligned stretch of memory around it, which XLA reads in place."""
-
-    stretch: Array
-    offset: Array
-    item_shape: Constant
-
-    @classmethod
-    def of(cls, array: Array, start: int, length: int, stage: Callable[..., Array]) -> "_Embedded":
-        flat, width = array.reshape(-1), array[0].size
-        spare = _ALIGNMENT // array.itemsize
-        first, size = start * width, length * width
-        offset = (flat.ctypes.data // array.itemsize + first) % spare
-        stretch = flat[max(first - offset, 0) : first - offset + size + spare]
-        if first < offset or len(stretch) < size + spare:
-            # At either end of the array the stretch would reach outside it.
-            stretch, offset = stage(flat[first : first + size], spare), 0
-        return cls(stretch, np.uint32(offset), Constant(array.shape[1:]))
-
-    def part(self, start: Array, length: int) -> Array:
-        shape = self.item_shape.value
-        first = self.offset + jax.numpy.asarray(start, np.uint32) * np.uint32(math.prod(shape))
-        return sliced(self.stretch, first, length * math.prod(shape)).reshape(length, *shape)
-
-
 def along_last_axis(arrays: Tree) -> Tree:
     """As items. The transpose of a NumPy array is no copy, and `Feed` knows it by its strides."""
     return jax.tree.map(lambda x: Transposed(x) if is_traced(x) else x.T, arrays)
 
 
 def _is_wrapped(node: Tree) -> bool:
-    return isinstance(node, Transposed | _Embedded)
+    return isinstance(node, Transposed)
 
 
 def is_plain(items: Tree) -> bool:
@@ -87,7 +60,6 @@ class Feed:
         self, kernel: Any, items: Tree, shared: Tree, profile: Profile, spread: bool = False
     ) -> None:
         self.kernel, self.items, self.in_place = kernel, items, profile.shares_memory
-        self.embeds = self.in_place and not spread
         self.to_host = spread or not holds_jax((items, shared))
 
         def placed(leaf: Array) -> Array:
@@ -103,8 +75,6 @@ class Feed:
                 return chunk
             if chunk.ndim > 1 and 0 < chunk.strides[0] < chunk.strides[-1]:
                 return Transposed(stage(chunk.T))
-            if self.embeds and leaf.flags.c_contiguous and chunk.nbytes in _EMBEDDED_BYTES:
-                return _Embedded.of(leaf, start, length, stage)
             return stage(chunk)
 
         with _staging(_STAGING_BYTES if self.in_place else 0) as stage:
@@ -121,7 +91,7 @@ def _aligned(size: int) -> Array:
 
 
 @contextlib.contextmanager
-def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
+def _staging(capacity: int) -> Iterator[Callable[[Array], Array]]:
     """Copies chunks to aligned memory that this thread keeps, which XLA then reads in place.
 
     JAX's own copy of an unaligned array takes two to four times as long.
@@ -129,18 +99,16 @@ def _staging(capacity: int) -> Iterator[Callable[..., Array]]:
     memory = vars(_thread).pop("memory", None)
     memory, used = _aligned(_STAGING_BYTES) if memory is None else memory, 0
 
-    def stage(chunk: Array, spare: int = 0) -> Array:
-        """A flat chunk may be given `spare` entries at its end, which hold anything."""
+    def stage(chunk: Array) -> Array:
         nonlocal used
-        if not spare and chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0:
+        if chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0:
             return chunk
-        shape, size = (len(chunk) + spare, *chunk.shape[1:]), chunk.nbytes + spare * chunk.itemsize
-        if used + size <= capacity:
-            staged = np.ndarray(shape, chunk.dtype, memory, used)
-            used += size + -size % _ALIGNMENT
+        if used + chunk.nbytes <= capacity:
+            staged = np.ndarray(chunk.shape, chunk.dtype, memory, used)
+            used += chunk.nbytes + -chunk.nbytes % _ALIGNMENT
         else:
-            staged = np.ndarray(shape, chunk.dtype, _aligned(size))
-        np.copyto(staged[: len(chunk)], chunk)
+            staged = np.ndarray(chunk.shape, chunk.dtype, _aligned(chunk.nbytes))
+        np.copyto(staged, chunk)
         return staged
 
     yield stage

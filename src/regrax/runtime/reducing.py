@@ -26,17 +26,11 @@ def row_work(rows: Rows, least_step: int = 0) -> Work:
     return Work(n, bytes_per_item(rows), efficient_step=max(least_step, 1024, 8 * k), portable=True)
 
 
-def sum_rows(
-    function: Callable[..., Tree], rows: Rows, *shared: Tree, recurring: bool = False
-) -> Tree:
-    """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them.
-
-    A `recurring` sum is one of many, which together repay compiling it.
-    """
+def sum_rows(function: Callable[..., Tree], rows: Rows, *shared: Tree) -> Tree:
+    """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them."""
     if len(rows.X) <= 1024 and rows.X.nbytes <= _NEVER_CUT_BYTES:
         return function(rows, *shared)
-    work = row_work(rows)._replace(portable=not recurring)
-    return sum_chunks(_of_fresh_rows, work, rows, Constant(function), *shared)
+    return sum_chunks(_of_fresh_rows, row_work(rows), rows, Constant(function), *shared)
 
 
 def _of_fresh_rows(fresh: Array, rows: Rows, function: Constant, *shared: Tree) -> Tree:
