@@ -21,7 +21,9 @@ def padded_shape(n: int, p: int, draws: int, arrays: Tree) -> tuple[int, int] | 
     """Room for n rows and p columns, or None unless this is a small job on the host."""
     if draws > _MOST_DRAWS or holds_jax(arrays):
         return None
-    return bucket(n), p if p > _WIDEST else max(round_up(p + 1, 3), 6) - 1
+    # With exactly 1,024 rows, JAX 0.10 counts draws at half the speed.
+    rows = bucket(n) + 8 * (bucket(n) % 256 == 0)
+    return rows, p if p > _WIDEST else max(round_up(p + 1, 3), 6) - 1
 
 
 def padded(array: Array, *shape: int, value: float = 0) -> Array:

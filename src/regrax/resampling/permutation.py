@@ -117,16 +117,13 @@ def _outcome(
     return _Outcomes(fit.coef[term.value], t, residuals, t / length, fit.status)
 
 
-def _shuffled(basis: Array, blocks: Array, key: Array, index: Array, draws: str) -> Array:
+def _shuffled(basis: Array, blocks: Array, key: Array, index: Array, words: int) -> Array:
     """The (columns, n) basis with its rows shuffled within blocks."""
     rows = jnp.arange(basis.shape[1], dtype=np.uint32)
-    if draws != "flip":
-        # One word would often tie among many rows, and ties keep their order.
-        lots = random.threefry(key, index, rows)[: 1 if len(rows) <= _ROWS_FOR_ONE_WORD else 2]
-        keys = lots if blocks is None else (blocks, *lots)
-        order = lax.sort((*keys, rows), num_keys=len(keys))[-1]
-        basis = basis[:, order if blocks is None else order[jnp.argsort(jnp.argsort(blocks))]]
-    return basis
+    lots = random.threefry(key, index, rows)[:words]
+    keys = lots if blocks is None else (blocks, *lots)
+    order = lax.sort((*keys, rows), num_keys=len(keys))[-1]
+    return basis[:, order if blocks is None else order[jnp.argsort(jnp.argsort(blocks))]]
 
 
 @static
@@ -135,6 +132,8 @@ class _Tiling:
     batches: int
     # Whether signs flip by block rather than by row.
     by_block: bool
+    # Random words that rows are sorted by. One would often tie among many rows.
+    words: int
 
 
 def _permutation_chunk(
@@ -152,7 +151,9 @@ def _permutation_chunk(
     units = blocks if tiling.by_block else jnp.arange(basis.shape[1])
 
     def drawn(index: Array) -> Array:
-        shuffled = _shuffled(basis, blocks, key, index, job.draws)
+        shuffled = (
+            basis if job.draws == "flip" else _shuffled(basis, blocks, key, index, tiling.words)
+        )
         if job.draws == "permute":
             return shuffled
         stream = units.astype(np.uint32)
@@ -221,7 +222,8 @@ def permute_one(
     size = together * len(columns.basis) * (n + width) * itemsize
     work = Work(groups, size, replace(schedule, batch_size=None), open_ended=shape is not None)
     tiles = _tiled(residuals, outcomes.correlation, width=width)
-    drawing = replace(job, term=0, count=0), _Tiling(together, batches, blocks is not None)
+    words = 1 if y.shape[1] <= _ROWS_FOR_ONE_WORD else 2
+    drawing = replace(job, term=0, count=0), _Tiling(together, batches, blocks is not None, words)
     shared = columns, tiles, key, np.uint32(job.count), *drawing
     largest, counts = map_chunks(_permutation_chunk, work, None, *shared)
     return _conclude(outcomes._replace(residuals=None), largest, counts, job)
