@@ -2,8 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra arguments for pip, such as 'jax==0.10.2'.
 PIN ?=
-# The tests spend their time compiling. `make test TEST_XLA_FLAGS=` tests fully optimised code.
-TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0
 OPTION_TESTS := tests/test_options.py tests/test_bootstrap_contract.py tests/test_devices.py
 BIN := $(VENV)/bin
 
@@ -15,13 +13,13 @@ demo: $(VENV)/.has-cli
 	@$(BIN)/python examples/resamples_per_second.py
 
 test: $(VENV)/.has-test
-	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" \
-		$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py \
+	$(BIN)/pytest -q -n 2 --dist loadfile tests --ignore tests/test_manual.py \
 		$(addprefix --ignore=,$(OPTION_TESTS))
 
 # Every call with every pair of options, against the reference; every scheme; and meshes.
+# These spend their time compiling, so XLA's optimiser is off.
 test-options: $(VENV)/.has-test
-	XLA_FLAGS="$(strip $(TEST_XLA_FLAGS) $(XLA_FLAGS))" JAX_NUM_CPU_DEVICES=2 \
+	XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)" JAX_NUM_CPU_DEVICES=2 \
 		$(BIN)/pytest -q -n 2 $(OPTION_TESTS)
 
 # Every example: in docstrings, the README, the manual and examples/.

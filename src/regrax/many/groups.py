@@ -79,7 +79,7 @@ def _slabs(sizes: Array, row_bytes: int) -> Iterator[tuple[Array, int]]:
     rest = np.argsort(-sizes, kind="stable")
     while len(rest):
         excess = np.cumsum(np.maximum(sizes[rest[0]] - 3 * sizes[rest], 0))
-        count = np.count_nonzero(excess <= _FREE_PADDING_BYTES // row_bytes)
+        count = int(np.count_nonzero(excess <= _FREE_PADDING_BYTES // row_bytes))
         alike, length, rest = np.sort(rest[:count]), round_up(int(sizes[rest[0]]), 8), rest[count:]
         cover = Cover.evenly(count, max(_SLAB_BYTES // (length * row_bytes), 1))
         yield from ((alike[start : start + cover.length], length) for start in cover.starts)

@@ -11,7 +11,7 @@ import numpy as np
 from regrax.backend.arrays import Array, Tree, leaves, namespace
 
 _is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
-_is_concrete_jax_type = functools.cache(
+_is_concrete_jax_type: Any = functools.cache(
     lambda kind: issubclass(kind, jax.Array) and not _is_tracer_type(kind)
 )
 
