@@ -20,7 +20,7 @@ from regrax.many.stacked import fit_stacked
 from regrax.many.windows import Windows
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.names import BatchLabels, Names
-from regrax.runtime.placement import is_traced
+from regrax.runtime.placement import host_view, is_traced
 
 
 def ols_outcomes(
@@ -56,9 +56,11 @@ def ols_outcomes(
     """
     # Classical fits find the gaps in Y as they read it.
     classical = isinstance(cov, str) and cov.lower() == "classical"
+    # Outside a trace, the transpose of a JAX array would be a copy, and that of a view is not.
+    on_device = Y if isinstance(Y, jax.Array) else None
     problem = prepare(
         X,
-        Y,
+        Y if on_device is None else host_view(Y),
         intercept=intercept,
         weights=weights,
         frequencies=frequencies,
@@ -67,6 +69,7 @@ def ols_outcomes(
         schedule=schedule_of(batch_size, mesh, progress),
         outcomes=True,
         mask_y=not classical,
+        beside=on_device,
     )
     rows, run = problem.data.rows, problem.precision.run
     gaps = classical and problem.drops and rows.y.dtype.kind not in "biu" and may_hold_nan(rows.y)

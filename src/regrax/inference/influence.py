@@ -39,22 +39,23 @@ def row_measures(
     no_refit = undefined | (shrinkage == 0)
     directions, _ = split_length(fit.geometry.coefficient_coordinates())
     pull = studentized * root(scores.weights / slack)
-    dfbetas = (directions @ scores.basis.values * pull).T
 
     unseen = (fit.level != fit.level) | (False if rows.keep is None else ~rows.keep)
     y = rows.y.astype(slack.dtype) + (0 if y_origin is None else y_origin)
     press = scores.counts * scores.weights * (residuals / slack) ** 2
     measures = {
-        "fitted": blank(unseen, y - residuals),
-        "residuals": blank(unseen, residuals),
-        "leverage": blank(absent, leverage),
-        "standardized": blank(undefined, standardized),
-        "studentized": blank(no_refit, studentized),
-        "cooks_d": blank(
+        "fitted": lambda: blank(unseen, y - residuals),
+        "residuals": lambda: blank(unseen, residuals),
+        "leverage": lambda: blank(absent, leverage),
+        "standardized": lambda: blank(undefined, standardized),
+        "studentized": lambda: blank(no_refit, studentized),
+        "cooks_d": lambda: blank(
             undefined, divide(standardized**2 * leverage, slack * fit.rank.astype(df.dtype))
         ),
-        "dffits": blank(no_refit, studentized * root(leverage / slack)),
-        "dfbetas": blank(no_refit[:, None] | fit.geometry.aliased, dfbetas),
-        "press": blank(alone & ~absent, press),
+        "dffits": lambda: blank(no_refit, studentized * root(leverage / slack)),
+        "dfbetas": lambda: blank(
+            no_refit[:, None] | fit.geometry.aliased, (directions @ scores.basis.values * pull).T
+        ),
+        "press": lambda: blank(alone & ~absent, press),
     }
-    return {name: measures[name] for name in wanted.value}
+    return {name: measures[name]() for name in sorted(wanted.value)}

@@ -98,7 +98,7 @@ def residual_sums(
         left, right = np.triu_indices(len(unweighted))
         sums["white"] = gram(unweighted[left] * unweighted[right], (e * e)[None])
     if "jarque_bera" in battery.tests:
-        sums["jarque_bera"] = xp.stack([e, e**2, e**3, e**4]) @ counts
+        sums["jarque_bera"] = xp.stack([e, e**2, e**2 * e, (e**2) ** 2]) @ counts
     if "reset" in battery.tests:
         direction = split_length(fit.effects[first:])[0]
         trend = about_mean = direction @ slopes

@@ -115,14 +115,15 @@ def map_columns(
         width = round_up(width, _STRIP_COLUMNS) if widest > _STRIP_COLUMNS else width
         schedule = dataclasses.replace(schedule, batch_size=width)
     work = Work(m, bytes_per_item(columns) + finish_bytes, schedule, steps_per_block=1)
-    return map_chunks(_block, work, (_as_items(columns, sheet), extras), sheet, job, shared)
+    return map_chunks(_block, work, (as_items(columns, sheet), extras), sheet, job, shared)
 
 
 def _transposed(arrays: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.T, arrays)
 
 
-def _as_items(columns: Rows, sheet: Sheet) -> Tree:
+def as_items(columns: Rows, sheet: Sheet) -> Tree:
+    """For the runtime, which then never turns the whole matrix."""
     return along_last_axis(_transposed(columns)) if sheet.layout.upright else columns
 
 
@@ -137,7 +138,7 @@ def _block(_: Array, items: tuple[Rows, Tree], sheet: Sheet, job: Constant, shar
     size = min(n, _TILE_ROWS) * sheet.model.real.itemsize
     width = Work(m, size, efficient_step=_strip_width(sheet.features)).step(profile_of())
     work = Work(m, size, Schedule(width // _STRIP_COLUMNS * _STRIP_COLUMNS))
-    sums = map_chunks(_strip_sums, work, _as_items(columns, sheet), sheet)
+    sums = map_chunks(_strip_sums, work, as_items(columns, sheet), sheet)
     return _finished(sums, extras, job, shared)
 
 

@@ -19,7 +19,7 @@ from regrax.fit.whitening import Whitened, Whitening
 from regrax.inference.covariance import Method
 from regrax.inference.hypotheses import solved_coef
 from regrax.linalg.products import gram_of, has_finite_products, outer_products, symmetric
-from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
+from regrax.many.columns import ColumnSums, Features, Layout, Sheet, as_items, map_columns
 from regrax.many.models import ESTIMATE, design_of_rows, exact_fit, map_fits
 from regrax.runtime.batching import Batched
 from regrax.runtime.fallback import fallback, map_at
@@ -89,7 +89,7 @@ def _together(outcomes: _Outcomes, method: Method, schedule: Schedule) -> Estima
     arguments = own.rows, own.origins.y, sheet, shared, model
     attempts = map_columns(_from_sums, *arguments, schedule=schedule, finish_bytes=size)
     work = Work(len(own.rows.y), bytes_per_item(own) * (q + 1), efficient_step=32, portable=True)
-    refit = own, common, layout, shared.geometry, method
+    refit = own._replace(rows=as_items(own.rows, sheet)), common, layout, shared.geometry, method
     fits = fallback(attempts, lambda positions: map_at(positions, _refit, work, *refit))
     return fits if gaps else fits._replace(geometry=_for_all(shared.geometry, count=work.count))
 

@@ -36,6 +36,7 @@ from regrax.linalg.products import gram_of, outer_products, symmetric
 from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
 from regrax.many.models import attempt_fit, conclude, exact_fit, solve
 from regrax.runtime.fallback import fallback, map_at, map_attempts
+from regrax.runtime.feeding import along_last_axis
 from regrax.runtime.mapping import map_chunks
 from regrax.runtime.programs import driver, portable
 from regrax.runtime.reducing import row_work, sum_rows
@@ -129,7 +130,7 @@ def fit_scan(
     """
     (n, m), (features, null) = candidates.shape, projection
     work = Work(m, 2 * n * bytes_per_item(rows), schedule, portable=True)
-    arguments = candidates.T, rows, method, Constant(gaps)
+    arguments = along_last_axis(candidates), rows, method, Constant(gaps)
     if method.covariance is not None:
         return map_attempts(_attempt_with, _exact_with, work, *arguments)
     q = len(features.columns)
@@ -141,7 +142,7 @@ def fit_scan(
     attempts = map_columns(
         _from_sums, columns, None, sheet, *shared, schedule=schedule, finish_bytes=size
     )
-    return fallback(attempts, lambda positions: map_at(positions, _exact_with, work, *arguments))
+    return fallback(attempts, lambda at: map_at(at, _exact_with, work, *arguments))
 
 
 def _with(x: Array, rows: Rows, method: Method, gaps: Constant) -> Data:

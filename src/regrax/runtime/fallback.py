@@ -13,6 +13,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace
 from regrax.backend.control import when
+from regrax.runtime.feeding import taken
 from regrax.runtime.mapping import Results, map_items
 from regrax.runtime.placement import is_traced
 from regrax.runtime.profile import profile_of
@@ -70,11 +71,6 @@ def _chooser(keep: Array) -> Callable[[Array, Array], Array]:
 
 
 @portable
-def taken(items: Tree, positions: Array) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[positions], items)
-
-
-@portable
 def placed(whole: Tree, positions: Array, part: Tree) -> Tree:
     """`whole`, with `part` at the positions. Host arrays are overwritten where they can be."""
 
@@ -91,7 +87,7 @@ def placed(whole: Tree, positions: Array, part: Tree) -> Tree:
 def map_at(
     positions: Array, function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree
 ) -> Tree:
-    """`map_items` at some positions. Any number of them share one compiled program."""
+    """`map_items` at some positions. All numbers of them share two compiled programs."""
     count, indices = len(positions), positions.astype(np.uint32)
 
     def at(chosen: Array) -> Tree:
@@ -100,16 +96,20 @@ def map_at(
     few = Work(count, work.item_bytes, portable=work.portable)
     if few.suits_a_loop((positions, items, shared)):
         return map_items(function, few, at(indices), *shared)
-    efficient = max(work.efficient_step, _FEWEST_TOGETHER)
-    step = Work(0, work.item_bytes, efficient_step=efficient).step(profile_of())
+    profile, efficient = profile_of(), max(work.efficient_step, _FEWEST_TOGETHER)
+    step = Work(0, work.item_bytes, efficient_step=efficient).step(profile)
     step = min(step, bucket(work.count) if work.open_ended else work.count)
-    some = Work(count, work.item_bytes, Schedule(step), steps_per_block=1)
+    some = Work(count, work.item_bytes, Schedule(step), steps_per_block=8)
     if is_traced((positions, items, shared)):
         return map_items(function, some, at(indices), *shared)
-    slab, results = round_up(1 + _SLAB_BYTES // (1 + bytes_per_item(items)), step), Results(count)
+    # Positions are repeated to fill a block for each thread or, if they are few, a step.
+    unit = some.block(profile) * some.threads(profile)
+    if count < 2 * unit:
+        some, unit = some._replace(steps_per_block=1), step
+    slab, results = round_up(1 + _SLAB_BYTES // (1 + bytes_per_item(items)), unit), Results(count)
     for start in range(0, count, slab):
         chosen = indices[start : start + slab]
-        padded = np.resize(chosen, round_up(len(chosen), step))
+        padded = np.resize(chosen, round_up(len(chosen), unit))
         found = map_items(function, some._replace(count=len(padded)), at(padded), *shared)
         results.store(start, _leading(found, count=len(chosen)))
     return results.joined()

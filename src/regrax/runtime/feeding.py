@@ -11,7 +11,7 @@ import numpy as np
 from regrax.backend.arrays import Array, Tree, sliced
 from regrax.runtime.placement import holds_jax, is_traced
 from regrax.runtime.profile import Profile
-from regrax.runtime.programs import launch
+from regrax.runtime.programs import launch, portable
 
 _STAGING_BYTES = 1 << 24
 _ALIGNMENT = 64
@@ -51,6 +51,16 @@ def part_of(items: Tree, start: Array, length: int) -> Tree:
         return node if len(node) == length else sliced(node, start, length)
 
     return jax.tree.map(part, items, is_leaf=_is_wrapped)
+
+
+@portable
+def taken(items: Tree, positions: Array) -> Tree:
+    """The items at some positions."""
+
+    def take(node: Tree) -> Array:
+        return node.array[..., positions].T if _is_wrapped(node) else node[positions]
+
+    return jax.tree.map(take, items, is_leaf=_is_wrapped)
 
 
 class Feed:

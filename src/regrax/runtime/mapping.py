@@ -1,6 +1,7 @@
 """One result for each item."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -38,8 +39,7 @@ def _each_item(positions: Array, chunk: Tree, function: Constant, shared: Tree) 
 def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: Tree) -> Tree:
     """Join `function(positions, chunk, *shared)` over chunks of `items`' first axis."""
     if work.suits_numpy((items, shared)):
-        with np.errstate(all="ignore"):
-            return function(np.arange(work.count, dtype=np.uint32), items, *shared)
+        return _map_in_numpy(function, work, items, shared)
     mesh = work.schedule.mesh
     devices, profile = 1 if mesh is None else mesh.size, profile_of((items, shared), mesh)
     step = min(work.step(profile), -(-work.count // devices))
@@ -70,6 +70,16 @@ def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: 
         for start, block in zip(starts, in_order(run, starts, threads), strict=True):
             results.store(start, block)
             advance(results.filled)
+    return results.joined()
+
+
+def _map_in_numpy(function: Callable[..., Tree], work: Work, items: Tree, shared: Tree) -> Tree:
+    step, results = work.step(profile_of()), Results(work.count)
+    positions = np.arange(work.count, dtype=np.uint32)
+    with np.errstate(all="ignore"):
+        for start in range(0, work.count, step):
+            chunk = jax.tree.map(itemgetter(slice(start, start + step)), (positions, items))
+            results.store(start, function(*chunk, *shared))
     return results.joined()
 
 

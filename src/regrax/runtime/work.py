@@ -58,10 +58,10 @@ class Work(NamedTuple):
         return max(1, profile.step_bytes // item_bytes, affordable)
 
     def block(self, profile: Profile) -> int:
-        steps = min(self.steps_per_block or profile.steps_per_block, profile.steps_per_block)
-        step = self.step(profile)
-        affordable = profile.bytes_in_flight // 2 // max(1, step * self.item_bytes)
-        return step * max(1, min(steps, affordable))
+        """Steps that are longer than usual make a block of fewer."""
+        step, most = self.step(profile), self.steps_per_block or profile.steps_per_block
+        affordable = profile.steps_per_block * profile.step_bytes // max(1, step * self.item_bytes)
+        return step * max(1, min(most, affordable))
 
     def threads(self, profile: Profile) -> int:
         affordable = profile.bytes_in_flight // max(1, self.step(profile) * self.item_bytes)
