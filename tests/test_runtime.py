@@ -188,3 +188,40 @@ def test_a_result_shares_no_memory_with_the_arguments(call):
 def test_threads_that_need_one_program_compile_it_once():
     some = work.Work(1000, 1, work.Schedule(batch_size=2))
     assert compilations(lambda: map_chunks(_copied, some, np.ones((1000, 7)))) == 1
+
+
+def with_methods(X, y, cov):
+    fit = rx.ols(X, y, cov=cov, weights=1 + y * y)
+    tests = fit.wald_test("x1"), fit.anova("II"), fit.prediction(X[:2])
+    return fit, tests, fit.cov, fit.vif, fit.condition_number(), fit.conf_int()
+
+
+IDS, DRAWN = clusters(0), {"key": 0, "n_resamples": 19}
+CALLS = {
+    "classical": lambda X, y: with_methods(X, y, "classical"),
+    "HC3": lambda X, y: with_methods(X, y, "HC3"),
+    "CR2": lambda X, y: with_methods(X, y, rx.Cluster(IDS, "CR2")),
+    "NeweyWest": lambda X, y: with_methods(X, y, rx.NeweyWest()),
+    "no intercept": lambda X, y: rx.ols(X, y, intercept=False, cov=rx.Cluster((IDS, IDS % 3 + 7))),
+    "refined": lambda X, y: rx.ols(X, X.sum(axis=1) + y / 1000, frequencies=IDS),
+    "diagnostics": lambda X, y: (rx.influence(X, y), rx.diagnose(X, y, intercept=False)),
+    "outcomes": lambda X, y: rx.ols_outcomes(X[:, :1], X[:, 1:], missing="drop"),
+    "scan": lambda X, y: rx.ols_scan(X[:, 1:], y, X[:, 0]),
+    "subsets": lambda X, y: rx.ols_subsets(X, y, "all"),
+    "stream": lambda X, y: rx.ols_stream([(X, y), (X, -y)]),
+    "bootstrap": lambda X, y: rx.bootstrap(X, y, scheme=rx.Blocks(), **DRAWN),
+    "tests": lambda X, y: (rx.wild_test(X, y, 1, **DRAWN), rx.permutation_test(X, y, 1, **DRAWN)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_numpy_gives_float32_arrays_the_types_that_a_trace_does(name):
+    """With x64 on, a value that NumPy widened by mistake would stay wide."""
+    X, y = (jnp.asarray(x, np.float32) for x in regression(0))
+
+    def types(results):
+        floats = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.floating)]
+        return [(x.shape, x.dtype) for x in floats]
+
+    with jax.enable_x64(True), flagged():
+        assert types(CALLS[name](X, y)) == types(jax.eval_shape(CALLS[name], X, y))

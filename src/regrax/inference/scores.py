@@ -34,7 +34,7 @@ class Fitted(NamedTuple):
         rows, model = rows.finite(), self.model
         columns = rows.columns(self.scaling.shift, model.intercept)
         residuals = self.scaling.target(rows, model) - self.coef @ columns
-        weights = 1.0 if rows.weights is None else rows.kept(rows.weights)
+        weights = model.real.type(1) if rows.weights is None else rows.kept(rows.weights)
         counts = rows.counts(model.real)
         counts = counts if fresh is None else where(fresh, counts, 0)
         basis = Columns(self.scaling.transform.T @ columns)

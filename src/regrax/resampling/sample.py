@@ -66,7 +66,7 @@ def _sample_of(scores: Scores, summary: Summary, weighted: bool) -> Sample:
     # Rows that are left out are zeros already, but not those of weight 0.
     if weighted:
         present = scores.counts > 0
-        weights = where(present, scores.weights, 1).astype(joint.dtype)
+        weights = where(present, scores.weights, 1)
         joint, log_weights = where(present, joint * xp.sqrt(weights), 0), xp.log(weights)
     # The counts may be the caller's own frequencies, and end up in the result.
     return Sample(summary, joint, length, scores.counts.copy(), log_weights, scores.error)
