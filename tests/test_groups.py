@@ -89,7 +89,9 @@ def test_small_groups_are_not_padded_to_the_largest(monkeypatch):
     codes = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     data = Data(Rows(np.zeros((len(codes), 1)), np.zeros(len(codes))))
     method = Method(Model(True, np.dtype(float)), Heteroskedastic("HC0"))
-    np.testing.assert_array_equal(groups.fit_groups(data, codes, method, Schedule()), sizes)
+    np.testing.assert_array_equal(
+        groups.fit_groups(data, codes, len(sizes), method, Schedule()), sizes
+    )
     assert sum(map(np.prod, shapes)) < 1.5 * len(codes)
 
 

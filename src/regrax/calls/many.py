@@ -144,7 +144,7 @@ def ols_groups(
     if (levels := problem.levels.get("groups")) is not None:
         distinct = levels[distinct.astype(int)]
     estimate = problem.precision.run(
-        fit_groups, problem.data, codes, problem.method, problem.schedule
+        fit_groups, problem.data, codes, count, problem.method, problem.schedule
     )
     problem.report(estimate.status)
     dropped = None

@@ -92,7 +92,8 @@ class Rows(NamedTuple):
 
     def columns(self, shift: Array, intercept: bool) -> Array:
         """The design, transposed to (p, n): a row of ones if any, then X - shift."""
-        columns = as_columns(self.X, shift.dtype) - shift[:, None]
+        # A shift may also be (n, k), one for each row.
+        columns = as_columns(self.X, shift.dtype) - (shift[:, None] if shift.ndim == 1 else shift.T)
         return self.masked(with_constant(columns, 1.0) if intercept else columns)
 
     def probe_columns(self, shift: Array, model: Model) -> Array:

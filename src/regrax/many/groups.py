@@ -1,6 +1,6 @@
 """One model for each group of rows, whatever the groups' sizes and order.
 
-The groups are gathered into stacks of similar length, so that none is padded much.
+Groups that cannot be fitted from their sums are gathered into stacks of similar length.
 """
 
 import math
@@ -9,57 +9,75 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, Tree, namespace, segment_sum
+from regrax.backend.arrays import Array, Tree, namespace, segment_sum, updated
+from regrax.backend.control import with_derivative
 from regrax.fit.rows import Data, Origins, Rows
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Method
+from regrax.many.group_sums import can_be_summed, summed_attempts
 from regrax.many.stacked import fit_stacked
 from regrax.runtime.batching import Batched
+from regrax.runtime.fallback import fallback
 from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
-from regrax.runtime.threads import prefetched
 from regrax.runtime.work import Cover, Schedule, round_up
 
 _FREE_PADDING_BYTES = 1 << 20
-_SLAB_BYTES = 1 << 25
+_SLAB_BYTES = 1 << 24
 
 
-def fit_groups(data: Data, codes: Array, method: Method, schedule: Schedule) -> Estimate:
+def fit_groups(
+    data: Data, codes: Array, count: int, method: Method, schedule: Schedule
+) -> Estimate:
     """`codes`, on the host, give each row's group; every group has a row."""
-    sizes = np.bincount(codes)
-    order, starts = _sorted_rows(codes), np.cumsum(sizes) - sizes
+
+    def gathered(data: Data, chosen: Array) -> Estimate:
+        return _gathered(data, codes, chosen, method, schedule)
+
+    def summed(data: Data) -> Estimate:
+        attempts = summed_attempts(data, codes, count, method.model, schedule)
+        return fallback(attempts, lambda chosen: gathered(data, chosen), concrete=True)
+
+    if not can_be_summed(data, codes, count, method):
+        return gathered(data, np.arange(count))
+    # The solver's own derivative rule keeps one group's failure from the others.
+    return with_derivative(summed, lambda _, data: gathered(data, np.arange(count)))(data)
+
+
+def _gathered(
+    data: Data, codes: Array, chosen: Array, method: Method, schedule: Schedule
+) -> Estimate:
+    """Fits of the chosen groups, which are in order."""
+    wanted = updated(np.zeros(codes.max() + 1, bool), chosen, True)
+    order = _sorted_rows(codes, np.flatnonzero(wanted[codes]))
+    sizes = np.bincount(codes)[chosen]
+    starts = np.cumsum(sizes) - sizes
     batch, (x_origin, y_origin) = Batched(data, data.ranks()), data.origins
     row_bytes = max(1, batch.model_bytes() // len(codes)) * math.prod(batch.shape())
     # Traced labels cannot be numbered afresh, so each group keeps room for all of them.
     renumbered = not is_traced(data.rows.labels)
-    rows = _own_clusters(data.rows, codes, len(sizes)) if renumbered else data.rows
+    rows = _own_clusters(data.rows, codes, len(wanted)) if renumbered else data.rows
     origins = Origins(
         None if x_origin is None else x_origin[..., None, :],
         None if y_origin is None else y_origin[..., None],
     )
 
-    def stack(slab: tuple[Array, int]) -> Data:
-        groups, length = slab
+    parts, places, filled = [], np.empty(len(sizes), np.int32), 0
+    for groups, length in _slabs(sizes, row_bytes):
         offsets, last = np.arange(length), sizes[groups, None] - 1
         index = order[starts[groups, None] + np.minimum(offsets, last)]
-        return Data(portable(Rows.picked)(rows, index, offsets <= last), origins)
-
-    slabs = list(_slabs(sizes, row_bytes))
-    parts, places, filled = [], np.empty(len(sizes), np.int32), 0
-    for (groups, length), stacked in zip(slabs, prefetched(stack, slabs, data), strict=True):
-        parts.append(
-            fit_stacked(stacked, method.within(length) if renumbered else method, schedule)
-        )
+        stack = Data(portable(Rows.picked)(rows, index, offsets <= last), origins)
+        parts.append(fit_stacked(stack, method.within(length) if renumbered else method, schedule))
         places[groups], filled = filled + np.arange(len(groups)), filled + len(groups)
     return _interleaved(parts, places, axis=len(batch.shape()))
 
 
-def _sorted_rows(codes: Array) -> Array:
+def _sorted_rows(codes: Array, members: Array) -> Array:
     """Sorting each code and row as one integer is several times faster than a stable argsort."""
     bits = len(codes).bit_length()
-    order = codes.astype(np.int64)
+    order = codes[members].astype(np.int64)
     order <<= bits
-    order |= np.arange(len(codes), dtype=np.uint32)
+    order |= members
     order.sort()
     order &= (1 << bits) - 1
     return order

@@ -30,16 +30,21 @@ def fallback(
     attempt: Attempt,
     redo: Callable[..., Tree],
     prepare: Callable[[], tuple[Tree, ...]] = tuple,
+    *,
+    concrete: bool = False,
 ) -> Tree:
     """The attempt's result, with `redo(positions, *prepare())` wherever it is not trusted.
 
-    The items lie along the first axis. A single item has no axis, and `redo` no positions.
+    The items lie along the first axis. A single item has no axis, and `redo` no positions. If
+    the positions set shapes, and so must be `concrete`, a trace redoes all the items or none.
     """
     result, trusted = attempt
     if not is_traced(trusted):
         trusted = np.asarray(trusted)
     if trusted.ndim == 0:
         return when(~trusted, lambda: redo(*prepare()), result)
+    if is_traced(trusted) and concrete:
+        return when(~trusted.all(), lambda: redo(np.arange(len(trusted)), *prepare()), result)
     if is_traced(trusted):
         return when(~trusted.all(), lambda: _revisited(attempt, redo, prepare()), result)
     if trusted.all():

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -115,24 +115,39 @@ def _sum_block(
     return steps.scan(lambda total, *args: (_add(total, term(*args)), None), zero, items)[0]
 
 
+class Plain(NamedTuple):
+    """Marks a large term that is itself a long running sum, and so not worth compensating."""
+
+    value: Array
+
+    def rounded(self) -> Array:
+        return self.value
+
+
 class _Sum(doubled.Doubled):
     """A running total, as opposed to a `Doubled` that is part of a term."""
 
 
 def _widened(terms: Tree) -> Tree:
-    return jax.tree.map(lambda term: _Sum(term, namespace(term).zeros_like(term)), terms)
+    def widened(term: Tree) -> Tree:
+        return term if isinstance(term, Plain) else _Sum(term, namespace(term).zeros_like(term))
+
+    return jax.tree.map(widened, terms, is_leaf=_is_sum)
 
 
 def _is_sum(node: Any) -> bool:
-    return isinstance(node, _Sum)
+    return isinstance(node, _Sum | Plain)
 
 
 def _add(totals: Tree, terms: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: _Sum(*doubled.add(a, b)), totals, terms, is_leaf=_is_sum)
+    def add(a: Tree, b: Tree) -> Tree:
+        return Plain(a.value + b.value) if isinstance(a, Plain) else _Sum(*doubled.add(a, b))
+
+    return jax.tree.map(add, totals, terms, is_leaf=_is_sum)
 
 
 def _rounded(totals: Tree) -> Tree:
-    return jax.tree.map(_Sum.rounded, totals, is_leaf=_is_sum)
+    return jax.tree.map(lambda total: total.rounded(), totals, is_leaf=_is_sum)
 
 
 def _total(terms: Iterable[Tree]) -> Tree:

@@ -11,8 +11,6 @@ from typing import Any
 import jax
 
 from regrax.backend.arrays import Tree
-from regrax.runtime.placement import holds_jax
-from regrax.runtime.profile import profile_of
 
 
 @functools.cache
@@ -47,8 +45,3 @@ def in_order(run: Callable[[Any], Tree], blocks: Iterable[Any], workers: int) ->
     finally:
         for future in pending:
             future.cancel()
-
-
-def prefetched(gather: Callable[[Any], Tree], pieces: list[Any], arrays: Tree) -> Iterator[Tree]:
-    """`gather` of each piece of the arrays. On the host, threads work ahead of the caller."""
-    return in_order(gather, pieces, 1 if holds_jax(arrays) else min(profile_of().threads, 4))
