@@ -170,6 +170,17 @@ def as_columns(X: Array, dtype: Any) -> Array:
     return X.T.astype(dtype, order="C", copy=False) if type(X) is np.ndarray else X.T.astype(dtype)
 
 
+def shifted_columns(X: Array, shift: Array, ones: bool) -> Array:
+    """`X.T - shift`, after a row of ones if wanted. NumPy makes it in one piece of memory."""
+    if namespace(X, shift) is jnp:
+        columns = as_columns(X, shift.dtype) - shift
+        return with_constant(columns, 1.0) if ones else columns
+    columns = np.empty((ones + X.shape[1], len(X)), shift.dtype)
+    columns[: int(ones)], columns[int(ones) :] = 1, X.T
+    columns[int(ones) :] -= shift
+    return columns
+
+
 def with_constant(columns: Array, value: Array, *, last: bool = False) -> Array:
     """`columns` with one more entry along the first axis."""
     xp = namespace(columns, value)
@@ -193,6 +204,14 @@ def entry_at(array: Array, index: Array, axis: int = 0) -> Array:
     return jax.lax.dynamic_index_in_dim(
         array, index, axis, keepdims=False, allow_negative_indices=False
     )
+
+
+def looked_up(array: Array, indices: Array) -> Array:
+    """`array[indices]`, without the checks that XLA would make of each index."""
+    if namespace(array, indices) is np:
+        return array[indices]
+    entries = jnp.asarray(array).at[indices]
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def sliced(array: Array, start: Array, length: int, axis: int = 0) -> Array:

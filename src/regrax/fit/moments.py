@@ -7,7 +7,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, epsilon, integer, namespace, where
 from regrax.fit.rows import Model, Rows
-from regrax.linalg.products import bordered_gram
+from regrax.linalg.products import bordered_gram, transformed
 
 
 class Tally(NamedTuple):
@@ -64,7 +64,7 @@ class Scaling(NamedTuple):
 
     def columns(self, rows: Rows, model: Model) -> Array:
         columns = rows.probe_columns(self.shift, model)
-        return columns if self.transform is None else self.transform.T @ columns
+        return columns if self.transform is None else transformed(columns, self.transform)
 
     def target(self, rows: Rows, model: Model) -> Array:
         return rows.target(self.y_shift, model) * self.y_scale

@@ -14,6 +14,7 @@ from regrax.backend.arrays import (
     finite,
     leaves,
     namespace,
+    shifted_columns,
     static,
     where,
     with_constant,
@@ -93,8 +94,8 @@ class Rows(NamedTuple):
     def columns(self, shift: Array, intercept: bool) -> Array:
         """The design, transposed to (p, n): a row of ones if any, then X - shift."""
         # A shift may also be (n, k), one for each row.
-        columns = as_columns(self.X, shift.dtype) - (shift[:, None] if shift.ndim == 1 else shift.T)
-        return self.masked(with_constant(columns, 1.0) if intercept else columns)
+        shift = shift[:, None] if shift.ndim == 1 else shift.T
+        return self.masked(shifted_columns(self.X, shift, intercept))
 
     def probe_columns(self, shift: Array, model: Model) -> Array:
         """The design with a column of ones: first as the intercept, or else last.

@@ -6,7 +6,7 @@ from regrax.backend.arrays import Array, Tree, by_precision, constant, epsilon, 
 from regrax.fit.moments import Scaling
 from regrax.fit.rows import Model, Rows
 from regrax.fit.solve import Solution
-from regrax.linalg.products import gram_of
+from regrax.linalg.products import gram_of, transformed
 
 
 class Fitted(NamedTuple):
@@ -37,7 +37,7 @@ class Fitted(NamedTuple):
         weights = model.real.type(1) if rows.weights is None else rows.kept(rows.weights)
         counts = rows.counts(model.real)
         counts = counts if fresh is None else where(fresh, counts, 0)
-        basis = Columns(self.scaling.transform.T @ columns)
+        basis = Columns(transformed(columns, self.scaling.transform))
         return Scores(basis, residuals, weights, counts, self.error, rows.labels)
 
 

@@ -1,18 +1,42 @@
 """Sums of products of columns, which lie along the last axis."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, namespace
+from regrax.backend.arrays import Array, looked_up, namespace
 from regrax.backend.control import precisely
+
+# Past this many multiplications BLAS wakes its threads. They gain nothing on a few columns, and
+# then spin on the cores that the compiled code needs.
+_MOST_UNTHREADED = 200_000
+_SHORTEST_SLAB = 256
+
+
+def _slabs(n: int, per_row: int) -> list[slice]:
+    step = _MOST_UNTHREADED // max(per_row, 1)
+    if step < _SHORTEST_SLAB or step >= n:
+        return [slice(None)]
+    return [slice(start, start + step) for start in range(0, n, step)]
+
+
+def transformed(columns: Array, transform: Array) -> Array:
+    """New columns from old: (a, n) and (a, b) give (b, n)."""
+    if namespace(columns, transform) is not np:
+        return transform.T @ columns
+    result = np.empty((transform.shape[1], columns.shape[1]), np.result_type(columns, transform))
+    for rows in _slabs(columns.shape[1], transform.size):
+        np.matmul(transform.T, columns[:, rows], out=result[:, rows])
+    return result
 
 
 def products(left: Array, right: Array) -> Array:
     """Sums over rows of products of columns: (a, n) and (b, n) give (a, b)."""
     if namespace(left, right) is np:
-        return left @ right.T
+        slabs = _slabs(left.shape[1], len(left) * len(right))
+        return functools.reduce(np.add, [left[:, rows] @ right[:, rows].T for rows in slabs])
     return jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())))
 
 
@@ -59,11 +83,7 @@ def outer_products(columns: Array) -> Array:
 
     Many weighted Gram matrices of the same rows are then one large matrix product.
     """
-    if namespace(columns) is np:
-        left, right = (columns[x] for x in pairs_of(len(columns)))
-    else:
-        unchecked = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        left, right = (columns.at[x].get(**unchecked) for x in pairs_of(len(columns)))
+    left, right = (looked_up(columns, x) for x in pairs_of(len(columns)))
     return left * right
 
 

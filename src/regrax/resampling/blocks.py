@@ -1,5 +1,6 @@
 """Block bootstraps. A block's sums are a difference of two prefix sums."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.backend.arrays import Array, constant, divide, namespace, static, where
+from regrax.backend.arrays import (
+    Array,
+    barrier,
+    constant,
+    divide,
+    looked_up,
+    namespace,
+    static,
+    where,
+)
 from regrax.fit.rows import Rows
 from regrax.inference.clustered import Clustered, ClusterSums
 from regrax.inference.covariance import Covariance, Dependence
@@ -117,18 +127,20 @@ class Blocks(Scheme):
         n, (starts, ends) = cuts.n, self._blocks(cuts, key, index)
         stops = starts + jnp.diff(ends, prepend=np.int32(0))
         wraps = stops > n
-        stops = jnp.where(wraps, stops - n, stops)
+        # Fused with the look-ups that follow, the generator would not be vectorised.
+        starts, stops = barrier((starts, jnp.where(wraps, stops - n, stops)))
 
         def by_block(prefixes: Array) -> Array:
             whole = wraps.reshape(-1, *[1] * (prefixes.ndim - 1)) * prefixes[-1]
-            return prefixes[stops] - prefixes[starts] + whole
+            return looked_up(prefixes, stops) - looked_up(prefixes, starts) + whole
 
-        edges = jnp.concatenate([stops, starts])
-        steps = random.histogram(edges, self.n + 1, np.int8, np.repeat([1, -1], len(starts)))
-        gram = symmetric(steps.astype(real) @ tables.products + wraps.sum() * tables.products[-1])
+        whole = wraps.sum().astype(real) * tables.products[-1]
+        gram = symmetric(_sum_between(tables.products, starts, stops) + whole)
         nobs = by_block(tables.nobs)
         refit = reweighted(sample, Totals(gram, nobs.sum(), by_block(tables.log_weights).sum()))
         scores = by_block(symmetric(tables.products)[:, :-1] @ refit.residualiser)
+        edges = jnp.concatenate([stops, starts])
+        steps = random.histogram(edges, self.n + 1, np.int8, np.repeat([1, -1], len(starts)))
         counts = (wraps.sum() - jnp.cumsum(steps[:-1], dtype=np.int32)) * sample.counts
         residuals = refit.residualiser @ sample.joint
         return Resample(refit, residuals, counts, ClusterSums(scores, None, nobs))
@@ -154,6 +166,13 @@ def _prefix_sums(sample: Sample) -> BlockTables:
     counts = sample.counts
     terms = outer_products(sample.joint).T, counts.astype(np.int32), counts * sample.log_weights
     return BlockTables(*(jnp.cumulative_sum(x, axis=0, include_initial=True) for x in terms))
+
+
+def _sum_between(prefixes: Array, starts: Array, stops: Array) -> Array:
+    """Adding four blocks before the reduction lets XLA vectorise the look-ups."""
+    ends = barrier([jnp.pad(x, (0, -len(x) % 4)).reshape(4, -1) for x in (starts, stops)])
+    terms = (looked_up(prefixes, b) - looked_up(prefixes, a) for a, b in zip(*ends, strict=True))
+    return functools.reduce(jnp.add, terms).sum(axis=0)
 
 
 def _geometric(survival: Array, key: Array, index: Array, count: int) -> Array:

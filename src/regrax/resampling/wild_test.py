@@ -14,6 +14,7 @@ import numpy as np
 
 from regrax.backend.arrays import (
     Array,
+    barrier,
     blank,
     by_precision,
     divide,
@@ -30,6 +31,7 @@ from regrax.fit.rows import Data
 from regrax.fit.status import Status, flag
 from regrax.inference.clustered import cluster_adjustments
 from regrax.inference.covariance import Method
+from regrax.linalg.products import products
 from regrax.resampling.multipliers import leading_multipliers, signs
 from regrax.resampling.p_values import extremity, p_value
 from regrax.resampling.padding import padded, padded_shape
@@ -186,9 +188,12 @@ def drawn_multipliers(key: Array, index: Array, job: WildJob, size: int, real: A
 def _draw(indices: Array, columns: _Columns, key: Array, job: WildJob) -> _Draws:
     linear, quadratic, _ = columns
     draw = functools.partial(drawn_multipliers, job=job, size=linear.shape[1], real=linear.dtype)
-    drawn = jax.vmap(draw, (None, 0), 1)(key, indices)
-    sums = linear @ drawn
-    squares = quadratic.sum(axis=1)[:, None] if job.draws == "rademacher" else quadratic @ drawn**2
+    drawn = jax.vmap(draw, (None, 0))(key, indices)
+    sums = barrier(drawn @ linear.T).T
+    if job.draws == "rademacher":
+        squares = quadratic.sum(axis=1)[:, None]
+    else:
+        squares = products(quadratic, drawn**2)
     parts = round((len(quadratic) - 1) ** 0.5)
     steps, feedback = sums[1 + parts :].reshape(2, parts, -1, len(indices))
     variance = [
