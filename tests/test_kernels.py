@@ -14,7 +14,7 @@ from regrax.backend.control import precisely
 from regrax.linalg.elimination import eliminate
 
 
-@pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39)])
+@pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39), ((), 110)])
 def test_batches_of_eliminations_equal_cholesky(batch, size):
     columns = np.random.default_rng(0).normal(size=(*batch, size, 3 * size))
     columns[..., 2, :] = columns[..., 0, :] - columns[..., 1, :]
@@ -32,6 +32,23 @@ def test_batches_of_eliminations_equal_cholesky(batch, size):
     assert_allclose(kept, np.linalg.cholesky(others @ others.mT).mT, atol=1e-11)
     identity = np.diag(np.arange(size) != 2)
     assert_allclose(whitener.mT @ grams @ whitener - identity, 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [5, 75])
+def test_the_derivative_of_an_elimination_is_its_finite_difference(size):
+    columns, move = np.random.default_rng(0).normal(size=(2, size, 3 * size))
+    for matrix in (columns, move):
+        matrix[2] = matrix[0] - matrix[1]
+
+    def tableau(step):
+        moved = columns + step * move
+        return eliminate(moved @ moved.T, np.full(size, 1e-9)).tableau
+
+    with jax.enable_x64(True):
+        slope = jax.jit(jax.jacfwd(tableau))(0.0)
+    # Entries of about 3 * size are rounded, and then divided by the step.
+    rounding = 30 * size * np.finfo(float).eps / 1e-5
+    assert_allclose(slope, (tableau(1e-5) - tableau(-1e-5)) / 2e-5, atol=rounding)
 
 
 def test_small_fits_work_under_a_users_mesh():

@@ -221,6 +221,16 @@ def sliced(array: Array, start: Array, length: int, axis: int = 0) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, start, length, axis, allow_negative_indices=False)
 
 
+def with_slice(array: Array, start: Array, values: Array, axis: int) -> Array:
+    """A copy of `array` with `values` from `start`, all in range, along one axis."""
+    if namespace(array, start, values) is np:
+        index = (slice(None),) * axis + (slice(start, start + values.shape[axis]),)
+        return updated(array, index, values)
+    return jax.lax.dynamic_update_slice_in_dim(
+        array, values, start, axis, allow_negative_indices=False
+    )
+
+
 def segment_sum(values: Array, codes: Array, size: int) -> Array:
     """Sums along the first axis for each code below `size`. Other codes are left out."""
     if namespace(values, codes) is jnp:

@@ -42,6 +42,15 @@ def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **opti
     return carry, stacked(outputs) if leaves(outputs) else None
 
 
+def repeat(step: Callable[[Array, T], T], state: T, count: int) -> T:
+    """Apply `step(turn, state)` for each of `count` turns."""
+    if namespace(state) is jnp:
+        return lax.fori_loop(0, count, step, state)
+    for turn in range(count):
+        state = step(turn, state)
+    return state
+
+
 def stacked(trees: list[Tree]) -> Tree:
     xp = namespace(trees)
     return jax.tree.map(lambda *parts: xp.stack(parts), *trees)

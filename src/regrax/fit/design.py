@@ -11,6 +11,7 @@ import numpy as np
 
 from regrax.backend.arrays import (
     Array,
+    barrier,
     by_precision,
     divide,
     epsilon,
@@ -82,7 +83,7 @@ class Design(NamedTuple):
 
     def condition(self, model: Model) -> Array:
         """The largest ratio of a basis vector's ingredients to the vector."""
-        return where(self.fitted(model), _spread(self.transform, self.lengths), 0).max() ** 0.5
+        return root(where(self.fitted(model), _spread(self.transform, self.lengths), 0).max())
 
     def with_clean_relations(self) -> "Design":
         """The relations that make columns aliased, without the terms that are only rounding."""
@@ -121,7 +122,8 @@ def orthonormalised(design: Design, gram: Array, model: Model) -> tuple[Design, 
     resolution = epsilon(gram) ** 0.5 * squares
     swept = eliminate(gram, where(aliased, np.inf, xp.maximum(resolution, noise)))
     stretch = where(aliased, 1, divide(1.0, root(xp.maximum(swept.pivots, resolution))))
-    change = swept.residualiser * stretch
+    # XLA would work this out again inside each of its many uses.
+    change = barrier(swept.residualiser * stretch)
     transform = change if first else start @ change
     amplification = _spread(change, design.lengths if first else root(squares))
     good = swept.usable & (amplification <= tolerated_amplification(gram))

@@ -3,7 +3,6 @@
 This stands in for LAPACK, whose batched calls can deadlock JAX 0.10 on the CPU.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.backend.arrays import Array, barrier, divide, entry_at, namespace, root, where
-from regrax.backend.control import precisely, scan
+from regrax.backend.arrays import (
+    Array,
+    barrier,
+    divide,
+    entry_at,
+    namespace,
+    root,
+    sliced,
+    where,
+    with_slice,
+)
+from regrax.backend.control import precisely, repeat
 
-_LARGEST_UNSPLIT = 36
+_WIDEST_PANEL = 36
 
 
 class Elimination(NamedTuple):
@@ -60,40 +69,62 @@ def _patterns(tableau: Array) -> tuple[Array, Array]:
 def eliminate(gram: Array, floors: Array) -> Elimination:
     """Eliminate in order, passing over each column whose pivot is not above its floor.
 
-    `gram` is (..., q, q), and `floors` is (q,).
+    `gram` is (..., q, q) and symmetric, and `floors` is (q,).
     """
-    tableau, size, on_host = gram, gram.shape[-1], namespace(gram, floors) is np
-    if size > _LARGEST_UNSPLIT:
-        tableau = (_sweep_halves if on_host else _shared_halves)(gram, floors)
-    elif size > 1 and on_host:
-        # Reversing the axes puts any batch last, and the matrices are symmetric.
-        tableau = _sweep_lanes(gram.T, floors).T.mT
-    elif size > 1:
-        sweep: Any = _sweep
-        for _ in gram.shape[:-2]:
-            sweep = jax.vmap(sweep, (0, None))
-        tableau = sweep(gram, floors)
+    tableau = (_tableau if namespace(gram, floors) is np else _differentiable)(gram, floors)
     return Elimination(tableau, tableau.diagonal(0, -2, -1) > floors)
+
+
+def _tableau(gram: Array, floors: Array) -> Array:
+    size = gram.shape[-1]
+    if size <= 1:
+        return gram
+    if size > _WIDEST_PANEL:
+        return _sweep_panels(gram, floors)
+    if namespace(gram, floors) is np:
+        # Reversing the axes puts any batch last, and the matrices are symmetric.
+        return _sweep_lanes(gram.T, floors).T.mT
+    sweep: Any = _sweep
+    for _ in gram.shape[:-2]:
+        sweep = jax.vmap(sweep, (0, None))
+    return sweep(gram, floors)
+
+
+_differentiable = jax.custom_jvp(_tableau)
+
+
+@_differentiable.defjvp
+@precisely
+def _tableau_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """U'GU is diagonal, so dU = -US, where S is the part of U' dG U above it, over the pivots."""
+    swept = eliminate(*primals)
+    above, residualiser = _patterns(swept.tableau)[0], swept.residualiser
+    moved = tangents[0] @ residualiser
+    inverses = divide(1.0, where(swept.usable, swept.pivots, 0))[..., None]
+    slopes = where(above, inverses * (residualiser.mT @ moved), 0)
+    below = moved - where(above, 0, swept.tableau) @ slopes
+    return swept.tableau, where(above, residualiser @ slopes, below)
 
 
 def _sweep_lanes(grams: Array, floors: Array) -> Array:
     """Tableaus side by side along any last axes, so that each step is on whole vectors."""
-    columns = namespace(grams, floors).arange(len(grams))
-    position = columns.reshape(-1, *[1] * (grams.ndim - 2))
+    xp = namespace(grams, floors)
+    position = np.arange(len(grams), dtype=np.int32).reshape(-1, *[1] * (grams.ndim - 2))
 
-    def step(tableau: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
-        j, floor = column
+    def step(j: Array, tableau: Array) -> Array:
         row, factors = entry_at(tableau, j), entry_at(tableau, j, 1)
         pivot = entry_at(row, j)
-        usable = pivot > floor
+        usable = pivot > entry_at(floors, j)
         ratios = row * where(usable, 1 / where(usable, pivot, 1), 0)
         if pivot.size > 1:
             # XLA would work these out again for every entry of the tableau.
             ratios, factors = barrier((ratios, factors))
         reduced = where((position == j)[:, None], ratios, tableau - factors[:, None] * ratios)
-        return where(position > j, reduced, tableau), None
+        return where(position > j, reduced, tableau)
 
-    return scan(step, grams, (columns[:-1], floors[:-1]))[0]
+    return repeat(step, xp.asarray(grams), len(grams) - 1)
 
 
 @jax.custom_batching.custom_vmap
@@ -120,32 +151,28 @@ def _more_lanes(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, 
     return jnp.moveaxis(tableaus.reshape(*tableaus.shape[:2], size, -1), 2, 0), True
 
 
-@jax.custom_jvp
 def _sweep(gram: Array, floors: Array) -> Array:
     return _sweep_batches(gram[..., None], floors[:, None])[..., 0]
 
 
-@_sweep.defjvp
-@precisely
-def _sweep_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """A custom batching rule has no reverse mode, so derivatives go around it."""
-    return jax.jvp(functools.partial(_sweep_lanes, floors=primals[1]), primals[:1], tangents[:1])
-
-
-def _sweep_halves(gram: Array, floors: Array) -> Array:
-    """The same tableau, with nearly all the work in matrix products."""
+def _sweep_panels(gram: Array, floors: Array) -> Array:
+    """The same tableau, a panel of columns at a time, with nearly all the work in products."""
     xp, size = namespace(gram, floors), gram.shape[-1]
-    half = -(-size // 2)
-    if size % 2:
-        gram = xp.pad(gram, [(0, 0)] * (gram.ndim - 2) + [(0, 1)] * 2)
-        floors = xp.pad(floors, (0, 1))
-    first = eliminate(gram[..., :half, :half], floors[:half])
-    lower = gram[..., half:, :half] @ first.residualiser
-    explained = lower * first.inverse_lengths
-    second = eliminate(gram[..., half:, half:] - explained @ explained.mT, floors[half:])
-    upper = first.whitener @ explained.mT @ second.residualiser
-    return xp.block([[first.tableau, upper], [lower, second.tableau]])[..., :size, :size]
+    count = -(-size // _WIDEST_PANEL)
+    width = -(-size // count)
+    spare = (0, count * width - size)
+    gram, floors = xp.pad(gram, [(0, 0)] * (gram.ndim - 2) + [spare] * 2), xp.pad(floors, spare)
+    panel_of = np.arange(count * width, dtype=np.int32) // width
 
+    def step(j: Array, tableau: Array) -> Array:
+        start, rows, columns = j * width, gram.ndim - 2, gram.ndim - 1
+        panel = sliced(tableau, start, width, columns)
+        own = eliminate(sliced(panel, start, width, rows), sliced(floors, start, width))
+        panel = panel @ own.residualiser
+        explained = with_slice(panel * own.inverse_lengths, start, -own.whitener, rows)
+        later = where((panel_of > j)[:, None], explained, 0)
+        kept = where((panel_of == j)[:, None] & (panel_of > j), 0, tableau)
+        panel = with_slice(panel, start, own.tableau, rows)
+        return with_slice(kept - explained @ later.mT, start, panel, columns)
 
-# Equal halves are then traced once.
-_shared_halves = jax.jit(_sweep_halves)
+    return repeat(step, gram, count)[..., :size, :size]

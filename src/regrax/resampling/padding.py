@@ -3,6 +3,8 @@
 Spare rows are absent and spare columns aliased, so neither changes a draw or a result.
 """
 
+import itertools
+
 import jax
 import numpy as np
 
@@ -10,7 +12,7 @@ from regrax.backend.arrays import Array, Tree, where
 from regrax.fit.rows import Data
 from regrax.resampling.sample import Sample
 from regrax.runtime.placement import holds_jax
-from regrax.runtime.work import bucket, round_up
+from regrax.runtime.work import round_up
 
 # More draws than this take long enough for the waste to matter beside the compilation.
 _MOST_DRAWS = 1 << 26
@@ -21,8 +23,11 @@ def padded_shape(n: int, p: int, draws: int, arrays: Tree) -> tuple[int, int] | 
     """Room for n rows and p columns, or None unless this is a small job on the host."""
     if draws > _MOST_DRAWS or holds_jax(arrays):
         return None
+    # Each size is about 1.6 times the last: spare rows cost milliseconds, and compiling a second.
+    sizes = (size << shift for shift in itertools.count(0, 2) for size in (40, 64, 100))
+    rows = next(size for size in sizes if size >= n)
     # With exactly 1,024 rows, JAX 0.10 counts draws at half the speed.
-    rows = bucket(n) + 8 * (bucket(n) % 256 == 0)
+    rows += 8 * (rows % 256 == 0)
     return rows, p if p > _WIDEST else max(round_up(p + 1, 3), 6) - 1
 
 
