@@ -22,6 +22,11 @@ def inference(X, y):
     return fit, fit.cov, fit.vif, fit.prediction(X), fit.wald_test("x1"), fit.anova("II"), derived
 
 
+def tails(X, y):
+    fit = rx.ols(X, y)
+    return fit.p, fit.log_p, fit.f_p, fit.conf_int(), fit.f_critical(), rx.diagnose(X, y).white.p
+
+
 def simulated(X, y):
     return rx.simulate(
         lambda key: rx.ols(X, jax.random.permutation(key, y)).t, key=0, n_replicates=3
@@ -31,6 +36,7 @@ def simulated(X, y):
 KERNELS = {
     "gradient": jax.grad(lambda X, y: rx.ols(X, y, cov=rx.NeweyWest(2)).t[1]),
     "inference": inference,
+    "tails": tails,
     "diagnostics": lambda X, y: (rx.influence(X, y), rx.diagnose(X, y)),
     "outcomes": lambda X, y: rx.ols_outcomes(y, X),
     "groups": lambda X, y: rx.ols_groups(X, y, IDS).coef,
@@ -61,8 +67,3 @@ def test_kernels_export_with_highest_precision_and_no_callback(name):
     assert products
     assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
     assert not re.search(r"custom_call.*(callback|lapack|cusolver)", text)
-
-
-def test_a_p_value_is_what_needs_the_host():
-    with pytest.raises((NotImplementedError, ValueError), match="callback"):
-        exported(lambda X, y: rx.ols(X, y).p)

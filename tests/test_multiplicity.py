@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import false_discovery_control
 
 import regrax as rx
-from regrax.results.log_tail import log_t_two_sided
+from regrax.results.tails import log_t_two_sided
 
 p_values = st.floats(0, 1) | st.sampled_from([np.nan, 0.01, 0.002])
 

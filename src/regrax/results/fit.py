@@ -17,7 +17,6 @@ from regrax.report.fit import fit_report
 from regrax.report.tables import Report
 from regrax.results import hypotheses, prediction, tails
 from regrax.results.base import Result, around, field, read_only, tidy_frame
-from regrax.results.log_tail import log_t_two_sided
 from regrax.results.names import Names
 from regrax.runtime.batching import Batched
 from regrax.runtime.placement import is_traced
@@ -153,7 +152,7 @@ class Fit(Result):
     @property
     def log_p(self) -> Array:
         """(..., p) The natural logarithm of `p`, accurate also where `p` underflows to 0."""
-        return self._remembered("log_p", lambda: log_t_two_sided(self.t, self._df_by_term))
+        return self._remembered("log_p", lambda: tails.log_t_two_sided(self.t, self._df_by_term))
 
     @property
     def f_p(self) -> Array:

@@ -1,10 +1,8 @@
-"""The logarithm of the two-sided tail of t, also where the tail itself underflows."""
+"""The logarithm of the two-sided tail of t on the host, also where scipy's tail underflows."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, special
-from regrax.runtime.callbacks import HostFunction
 
 # Beyond this |t|, term n of the series is under (2n - 1)!! / t^2n, so 10 reach 1e-20.
 _FAR = 30
@@ -35,7 +33,7 @@ def _far_tail(t: Array, df: Array) -> Array:
     return np.log(series / a) - a * _log_ratio(t, df) + np.log1p(odds) / 2 - _log_beta(df)
 
 
-def _log_two_sided(t: Array, df: Array) -> Array:
+def log_two_sided(t: Array, df: Array) -> Array:
     t, df = np.broadcast_arrays(abs(np.asarray(t, float)), np.asarray(df, float))
     result = np.empty(t.shape)
     far, near = (t > _FAR) & (df > 0), t < 0.1
@@ -46,13 +44,3 @@ def _log_two_sided(t: Array, df: Array) -> Array:
         square, df = t[near] ** 2, df[near]
         result[near] = np.log1p(-special().betainc(0.5, df / 2, square / (df + square)))
     return result[()]
-
-
-def _log_density(t: Array, df: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return -(df + 1) / 2 * _log_ratio(t, df) - np.log(df) / 2 - _log_beta(df)
-
-
-_hazard = HostFunction(lambda t, df: 2 * np.exp(_log_density(t, df) - _log_two_sided(t, df)))
-
-log_t_two_sided = HostFunction(_log_two_sided, lambda _, t, df: -jnp.sign(t) * _hazard(t, df))

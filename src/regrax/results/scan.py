@@ -11,7 +11,6 @@ from regrax.report.scan import scan_report
 from regrax.report.tables import Report
 from regrax.results import tails
 from regrax.results.base import Result, around, field, tidy_frame
-from regrax.results.log_tail import log_t_two_sided
 from regrax.results.names import BatchLabels
 
 
@@ -48,7 +47,7 @@ class Scan(Result):
     @property
     def log_p(self) -> Array:
         """(m,) The natural logarithm of `p`, accurate also where `p` underflows to 0."""
-        return log_t_two_sided(self.t, self.df_t)
+        return tails.log_t_two_sided(self.t, self.df_t)
 
     @property
     def candidates(self) -> Array:

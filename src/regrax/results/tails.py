@@ -1,17 +1,40 @@
-"""Tails and critical values of t, F and chi-squared, always computed by scipy in float64.
+"""Tails and critical values of t, F and chi-squared: by scipy on the host, and else in JAX."""
 
-JAX's own incomplete beta function is slow, and wrong in float32 at large degrees of freedom.
-Under a trace scipy is called back, and derivatives come from the densities.
-"""
-
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Array, special
-from regrax.runtime.callbacks import HostFunction
+from regrax.backend.arrays import Array, blank, by_precision, special
+from regrax.inference import fisher_z
+from regrax.inputs.precision import Precision
+from regrax.results.log_tail import log_two_sided
+from regrax.runtime.placement import holds_jax, is_traced
+from regrax.runtime.programs import portable
+
+
+class Tail(NamedTuple):
+    """An elementwise function of a statistic, or of a probability, and of degrees of freedom."""
+
+    on_host: Callable[..., Array]
+    in_jax: Callable[..., Array]
+
+    def __call__(self, *args: Array, dtype: Any = None) -> Array:
+        real = np.dtype(dtype or args[0].dtype)
+        if not holds_jax(args):
+            return _evaluate(*args, tail=self, real=real)
+        precision = Precision(real, "traced" if is_traced(args) else "device")
+        return precision.run(portable(_evaluate), *args, tail=self, real=real)
+
+
+def _evaluate(*args: Array, tail: Tail, real: Any) -> Array:
+    if holds_jax(args):
+        return tail.in_jax(*(jnp.asarray(arg).astype(real) for arg in args))
+    if real == np.float64:
+        return tail.on_host(*args)
+    return np.asarray(tail.on_host(*(np.asarray(arg, np.float64) for arg in args)), real)[()]
 
 
 def _once_each(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -42,45 +65,53 @@ def _f_quantile(alpha: Array, df1: Array, df2: Array) -> Array:
         return share * df2 / (rest * df1)
 
 
-def _f_log_constant(df1: Array, df2: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return df1 / 2 * np.log(df1 / df2) - special().betaln(df1 / 2, df2 / 2)
+def _usable(*dfs: Array) -> tuple[Array, list[Array]]:
+    """Where all are positive; and 1 for the others, which keeps NaN out of the derivatives."""
+    positive = functools.reduce(jnp.logical_and, (df > 0 for df in dfs))
+    return positive, [jnp.where(df > 0, df, 1) for df in dfs]
 
 
-_log_constant = HostFunction(_f_log_constant)
+def _log_f_tail(size: Array, df1: Array, df2: Array, power: int = 1) -> Array:
+    """log P(F > size ** power)."""
+    (positive, dfs), inside = _usable(df1, df2), (size > 0) & (size < np.inf)
+    found = fisher_z.log_tail(power * jnp.log(jnp.where(inside, size, 1)), *dfs)
+    found = jnp.where(inside, found, jnp.where(size > 0, -np.inf, 0))
+    # XLA takes `abs(t) >= 0` to be true even of NaN.
+    return blank(~positive | jnp.isnan(size) | (size < 0), found)
 
 
-def _t_density(t: Array, df: Array) -> Array:
-    return jnp.exp(_log_constant(jnp.ones_like(df), df) - (df + 1) / 2 * jnp.log1p(t * t / df))
+def _log_t_tail(t: Array, df: Array) -> Array:
+    return _log_f_tail(abs(t), jnp.ones((), t.dtype), df, 2)
 
 
-def _f_density(f: Array, df1: Array, df2: Array) -> Array:
-    f = jnp.maximum(f, float(np.finfo(f.dtype).tiny))
-    kernel = (df1 / 2 - 1) * jnp.log(f) - (df1 + df2) / 2 * jnp.log1p(df1 * f / df2)
-    return jnp.exp(_log_constant(df1, df2) + kernel)
+def _log_chi2_tail(x: Array, df: Array) -> Array:
+    # With this many degrees of freedom below, F is chi-squared over df to the last digit.
+    endless = jnp.asarray(by_precision(x, double=1e30, single=1e15), x.dtype)
+    return _log_f_tail(x / _usable(df)[1][0], df, endless)
 
 
-def _chi2_density(x: Array, df: Array) -> Array:
-    return jax.scipy.stats.chi2.pdf(jnp.maximum(x, float(np.finfo(x.dtype).tiny)), df)
+def _exponential(log_tail: Callable[..., Array]) -> Callable[..., Array]:
+    def tail(*args: Array) -> Array:
+        found = log_tail(*args)
+        return blank(found != found, jnp.exp(jnp.where(found == found, found, 0)))
+
+    return tail
 
 
-t_two_sided = HostFunction(
-    lambda t, df: 2 * special().stdtr(df, -abs(t)),
-    lambda _, t, df: -2 * jnp.sign(t) * _t_density(t, df),
-)
-t_critical = HostFunction(
+def _critical(alpha: Array, df1: Array, df2: Array, power: int = 1) -> Array:
+    """The value whose `power` F exceeds with probability alpha."""
+    (positive, dfs), inside = _usable(df1, df2), (alpha > 0) & (alpha < 1)
+    found = jnp.exp(fisher_z.quantile(jnp.where(inside, alpha, 0.5), *dfs) / power)
+    found = jnp.where(inside, found, jnp.where(alpha > 0, 0, np.inf))
+    return blank(~(positive & (alpha >= 0) & (alpha <= 1)), found)
+
+
+t_two_sided = Tail(lambda t, df: 2 * special().stdtr(df, -abs(t)), _exponential(_log_t_tail))
+log_t_two_sided = Tail(log_two_sided, _log_t_tail)
+t_critical = Tail(
     _once_each(lambda alpha, df: -special().stdtrit(df, alpha / 2)),
-    lambda t, _, df: -0.5 / _t_density(t, df),
+    lambda alpha, df: _critical(alpha, jnp.ones((), df.dtype), df, 2),
 )
-f_tail = HostFunction(
-    lambda f, df1, df2: special().fdtrc(df1, df2, f),
-    lambda _, f, df1, df2: -_f_density(f, df1, df2),
-)
-f_critical = HostFunction(
-    _once_each(_f_quantile),
-    lambda f, _, df1, df2: -1 / _f_density(f, df1, df2),
-)
-chi2_tail = HostFunction(
-    lambda x, df: special().chdtrc(df, x),
-    lambda _, x, df: -_chi2_density(x, df),
-)
+f_tail = Tail(lambda f, df1, df2: special().fdtrc(df1, df2, f), _exponential(_log_f_tail))
+f_critical = Tail(_once_each(_f_quantile), _critical)
+chi2_tail = Tail(lambda x, df: special().chdtrc(df, x), _exponential(_log_chi2_tail))
