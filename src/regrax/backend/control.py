@@ -42,10 +42,16 @@ def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **opti
     return carry, stacked(outputs) if leaves(outputs) else None
 
 
-def repeat(step: Callable[[Array, T], T], state: T, count: int) -> T:
-    """Apply `step(turn, state)` for each of `count` turns."""
+def repeat(step: Callable[[Array, T], T], state: T, count: int, *, short: bool = False) -> T:
+    """Apply `step(turn, state)` for each of `count` turns.
+
+    `short` steps are written out for an accelerator, where each turn of a loop is a launch.
+    """
     if namespace(state) is jnp:
-        return lax.fori_loop(0, count, step, state)
+        loop = functools.partial(lax.fori_loop, 0, count, step)
+        if not short:
+            return loop(state)
+        return lax.platform_dependent(state, cpu=loop, default=functools.partial(loop, unroll=True))
     for turn in range(count):
         state = step(turn, state)
     return state
@@ -95,6 +101,13 @@ def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(own, new, old), compute(), otherwise)
 
     return lax.cond(anywhere(needed), choose, lambda: otherwise)
+
+
+def unless_needless(needed: Array, compute: Callable[[], T], same: T) -> T:
+    """`compute()`, which equals `same` unless needed. To skip it, an accelerator would wait."""
+    if namespace(needed) is np:
+        return when(needed, compute, same)
+    return lax.platform_dependent(cpu=lambda: when(needed, compute, same), default=compute)
 
 
 def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit: int) -> T:

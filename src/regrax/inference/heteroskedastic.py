@@ -1,7 +1,7 @@
 """HC0 to HC3: each kind is only a weight on the squared residuals."""
 
 from regrax.backend.arrays import Array, divide, namespace, static, where
-from regrax.backend.control import when
+from regrax.backend.control import unless_needless
 from regrax.fit.summary import Summary
 from regrax.inference.covariance import Context, Covariance, Meat
 from regrax.inference.scores import Scores, leverage_margin
@@ -20,7 +20,9 @@ class Heteroskedastic(Covariance):
         inflation = where(alone, 0, 1 / where(alone, 1, slack))
         meat = scores.basis.gram(squares * (inflation if self.kind == "HC2" else inflation**2))
         lone, nothing = where(alone, scores.counts * scores.weights, 0), namespace(meat).zeros_like
-        return meat, when((lone > 0).any(), lambda: scores.basis.gram(lone), nothing(meat))
+        return meat, unless_needless(
+            (lone > 0).any(), lambda: scores.basis.gram(lone), nothing(meat)
+        )
 
     def meat(self, sums: tuple[Array, Array], context: Context) -> Meat:
         (matrix, undetermined), df = sums, context.df_resid

@@ -124,7 +124,7 @@ def _sweep_lanes(grams: Array, floors: Array) -> Array:
         reduced = where((position == j)[:, None], ratios, tableau - factors[:, None] * ratios)
         return where(position > j, reduced, tableau)
 
-    return repeat(step, xp.asarray(grams), len(grams) - 1)
+    return repeat(step, xp.asarray(grams), len(grams) - 1, short=True)
 
 
 @jax.custom_batching.custom_vmap

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array
+from regrax.runtime.profile import profile_of
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 # Up to here one word favours no value by more than 1 part in 4096.
@@ -61,11 +62,16 @@ def uniform(word: Array, real: Any) -> Array:
 
 
 def histogram(draws: Array, size: int, dtype: Any, amounts: Array = 1) -> Array:
-    """How often each of `size` values occurs among the draws, all of which are in range."""
+    """How often each of `size` values occurs among the draws, all of which are in range.
+
+    The counts are at least as wide as `dtype`.
+    """
     amounts = jnp.broadcast_to(jnp.asarray(amounts, dtype), draws.shape)
     if not jnp.issubdtype(dtype, jnp.integer):
         # A custom batching rule would rule out reverse-mode derivatives.
         return _add_at(draws, amounts, size)
+    if profile_of().counts_atomically:
+        return _add_at(draws, amounts.astype(f"{amounts.dtype.kind}4"), size)
     count = jax.custom_batching.custom_vmap(functools.partial(_add_at, size=size))
 
     @count.def_vmap

@@ -25,6 +25,8 @@ class Profile(NamedTuple):
     product_tile: tuple[int, int]
     # Whether the device reads the host's memory in place.
     shares_memory: bool
+    # Whether histograms are made by atomic adds, which need 32 bits, as the values are drawn.
+    counts_atomically: bool
 
 
 def profile_of(tree: Tree = None, mesh: Any = None) -> Profile:
@@ -46,14 +48,27 @@ def _cpu() -> Profile:
         threads=min(cores or 1, _MOST_THREADS),
         product_tile=(256, 512),
         shares_memory=True,
+        counts_atomically=False,
     )
 
 
 @functools.cache
 def _accelerator() -> Profile:
-    # A step's temporaries are a few times its items, and must stay within 1 GiB and the device.
-    size = int(min(device_memory(jax.local_devices()[0]) / 64, 1 << 27))
-    return Profile(size, size, 1, 2**31, 1, (2048, 8192), shares_memory=False)
+    # A step's temporaries are a few times its items, and must stay within an eighth of the device.
+    # With no card attached, as when compiling ahead of time, a large one is assumed.
+    device = jax.local_devices()[0]
+    size = 1 << 31 if device.platform == "cpu" else int(min(device_memory(device) / 32, 1 << 31))
+    return Profile(
+        step_bytes=size,
+        bytes_in_flight=size,
+        steps_per_block=1,
+        # Rounding is compensated only between products, which matters in float32.
+        longest_sum=1 << 20,
+        threads=1,
+        product_tile=(2048, 8192),
+        shares_memory=False,
+        counts_atomically=True,
+    )
 
 
 @functools.cache
