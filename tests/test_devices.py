@@ -28,19 +28,62 @@ for devices in [jax.devices()] + ([] if len(sys.argv) > 1 else [jax.devices()[:2
     for found, alone in zip(work(mesh), expected):
         np.testing.assert_allclose(found, alone, rtol=1e-10, atol=1e-13)
     print("agreed on", mesh.size)
+if len(sys.argv) == 1:
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("a",), devices=jax.devices()[:2])):
+        for found, alone in zip(work(mesh), expected):
+            np.testing.assert_allclose(found, alone, rtol=1e-10, atol=1e-13)
+"""
+
+INSIDE_SHARD_MAP = """
+import jax, numpy as np, regrax as rx
+from jax.sharding import PartitionSpec
+from test_export import KERNELS
+
+jax.config.update("jax_enable_x64", True)
+mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(2, 24, 2)), rng.normal(size=(2, 24))
+X[1, :, 1] = X[1, :, 0] + 1e-4 * X[1, :, 1]
+
+def simulated(X, y):
+    def experiment(key):
+        return rx.ols(X, y + jax.random.normal(key, y.shape)).p
+    return rx.simulate(experiment, key=0, n_replicates=3)
+
+def spread(function, shares_X):
+    def on_device(X, y):
+        return [leaf[None] for leaf in jax.tree.leaves(function(X[0], y[0]))]
+    cut = PartitionSpec("a")
+    specs = PartitionSpec() if shares_X else cut, cut
+    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=cut))
+
+for function in (KERNELS | {"simulate": simulated}).values():
+    for shares_X in (False, True):
+        spread(function, shares_X).lower(X, y)
+
+# Only the second device's model needs refining.
+gradient = jax.grad(lambda X, y: rx.ols(X, y, cov="HC3").p[1], (0, 1))
+for function in (gradient, simulated):
+    together = spread(function, False)(X, y)
+    alone = jax.tree.leaves(jax.jit(jax.vmap(function))(X, y))
+    for found, expected in zip(together, alone, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+print("agreed")
 """
 
 
-def launch(devices, *arguments):
+def launch(devices, *arguments, program=PROGRAM):
     flags = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | flags
-    command = [sys.executable, "-c", PROGRAM, *arguments]
-    return subprocess.Popen(command, env=environment, text=True, stdout=-1, stderr=-1)
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=-1, stderr=-1, cwd=os.path.dirname(__file__)
+    )
 
 
 def outputs(*processes):
     try:
-        finished = [process.communicate(timeout=200) for process in processes]
+        finished = [process.communicate(timeout=400) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -51,6 +94,10 @@ def outputs(*processes):
 
 def test_one_two_and_eight_devices_agree():
     assert outputs(launch(8)) == ["agreed on 8\nagreed on 2\n"]
+
+
+def test_every_call_works_inside_shard_map():
+    assert outputs(launch(2, program=INSIDE_SHARD_MAP)) == ["agreed\n"]
 
 
 def test_two_processes_agree_with_one():

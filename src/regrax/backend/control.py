@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from regrax.backend.arrays import Array, Tree, leaves, namespace
+from regrax.backend.varying import varying, varying_like
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -33,7 +34,12 @@ def precisely(function: F) -> F:
 def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **options: Any) -> Any:
     """`lax.scan`. The `options` are its hints to the compiler."""
     if namespace(carry, items) is jnp:
-        return lax.scan(step, carry, items, **options)
+
+        def turn(carry: T, item: Tree) -> tuple[T, Tree]:
+            new, output = step(carry, item)
+            return varying_like(new, carry), output
+
+        return lax.scan(turn, varying(carry, items), items, **options)
     structure: Any = jax.tree.structure(items)
     outputs = []
     for item in zip(*leaves(items), strict=True):
@@ -42,13 +48,20 @@ def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **opti
     return carry, stacked(outputs) if leaves(outputs) else None
 
 
-def repeat(step: Callable[[Array, T], T], state: T, count: int, *, short: bool = False) -> T:
+def repeat(step: Callable[[Array, T], T], state: T, count: Array, *, short: bool = False) -> T:
     """Apply `step(turn, state)` for each of `count` turns.
 
     `short` steps are written out for an accelerator, where each turn of a loop is a launch.
     """
-    if namespace(state) is jnp:
-        loop = functools.partial(lax.fori_loop, 0, count, step)
+    if namespace(state, count) is jnp:
+        first = 0 if isinstance(count, int) else count.dtype.type(0)
+        state = varying(state)
+
+        def loop(start: T, unroll: bool | None = None) -> T:
+            return lax.fori_loop(
+                first, count, lambda j, x: varying_like(step(j, x), x), start, unroll=unroll
+            )
+
         if not short:
             return loop(state)
         return lax.platform_dependent(state, cpu=loop, default=functools.partial(loop, unroll=True))
@@ -83,7 +96,7 @@ def _anywhere_in_batch(_size: int, _batched: Any, condition: Array) -> tuple[Arr
 @jax.custom_batching.custom_vmap
 def _own(needed: Array) -> Array:
     """In a branch that runs only if needed, this is a constant, unless a `vmap` shares it."""
-    return jnp.ones((), bool)
+    return varying_like(jnp.ones((), bool), needed)
 
 
 @_own.def_vmap
@@ -95,6 +108,7 @@ def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. Unlike `lax.cond`, a `vmap` skips it when no member needs it."""
     if namespace(needed) is np:
         return compute() if needed else otherwise
+    otherwise = varying(otherwise, needed)
 
     def choose() -> T:
         own = _own(needed)
@@ -107,7 +121,9 @@ def unless_needless(needed: Array, compute: Callable[[], T], same: T) -> T:
     """`compute()`, which equals `same` unless needed. To skip it, an accelerator would wait."""
     if namespace(needed) is np:
         return when(needed, compute, same)
-    return lax.platform_dependent(cpu=lambda: when(needed, compute, same), default=compute)
+    return lax.platform_dependent(
+        cpu=lambda: when(needed, compute, same), default=lambda: varying(compute(), needed)
+    )
 
 
 def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit: int) -> T:
@@ -121,7 +137,7 @@ def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit:
 
     carry = (0, state)
     if namespace(state) is jnp:
-        return lax.while_loop(unfinished, advance, carry)[1]
+        return lax.while_loop(unfinished, lambda x: varying_like(advance(x), x), varying(carry))[1]
     while unfinished(carry):
         carry = advance(carry)
     return carry[1]
@@ -129,12 +145,16 @@ def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit:
 
 def with_derivative(function: F, smooth: Callable[..., Tree]) -> F:
     """`function(*args)`, with the derivatives of `smooth(its value, *args)`."""
-    ruled = jax.custom_jvp(precisely(function))
+    ruled = jax.custom_jvp(lambda *args: varying(precisely(function)(*args), args))
 
     @ruled.defjvp
     def rule(primals: Tree, tangents: Tree) -> Tree:
         value = ruled(*primals)
-        nearby = functools.partial(precisely(smooth), lax.stop_gradient(value))
+        known = lax.stop_gradient(value)
+
+        def nearby(*args: Any) -> Tree:
+            return varying_like(precisely(smooth)(known, *args), known)
+
         return value, jax.jvp(nearby, primals, tangents)[1]
 
     @functools.wraps(function)

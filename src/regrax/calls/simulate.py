@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from regrax.backend.arrays import Array, Constant, Tree
 from regrax.inputs import checks
@@ -80,9 +81,12 @@ def simulate(
 
     names = [name for name, _ in study.grid]
     combinations = itertools.product(*(values for _, values in study.grid))
-    cells = [
-        _cell(experiment, kind, len(words), dict(zip(names, c, strict=True))) for c in combinations
-    ]
+    # With `mesh=` each replicate runs on one device, so it is traced outside the caller's mesh.
+    around = jax.sharding.get_abstract_mesh() if mesh is None else AbstractMesh((), ())
+    with jax.sharding.use_abstract_mesh(around):
+        cells = [
+            _cell(experiment, kind, words, dict(zip(names, c, strict=True))) for c in combinations
+        ]
     shapes = _common_shapes([program for program, *_ in cells])
     if is_traced((words, [cell[1:] for cell in cells])):
         results = [
@@ -171,32 +175,33 @@ def _checked_grid(grid: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
 
 
 def _cell(
-    experiment: Callable[..., Tree], kind: Any, n_words: int, parameters: dict[str, Any]
+    experiment: Callable[..., Tree], kind: Any, words: Array, parameters: dict[str, Any]
 ) -> Cell:
     floats = {name: value for name, value in parameters.items() if can_be_traced(value)}
     try:
-        return (*_program(experiment, kind, n_words, parameters, floats), floats)
+        return (*_program(experiment, kind, words, parameters, floats), floats)
     except _NEEDS_CONCRETE:
         if not floats:
             raise
         # The experiment branches on a float, or makes a shape of it.
-        return (*_program(experiment, kind, n_words, parameters, {}), {})
+        return (*_program(experiment, kind, words, parameters, {}), {})
 
 
 def _program(
     experiment: Callable[..., Tree],
     kind: Any,
-    n_words: int,
+    words: Array,
     parameters: dict[str, Any],
     traced: dict[str, Array],
 ) -> tuple[replicates.Program, list[Array]]:
     fixed = {name: value for name, value in parameters.items() if name not in traced}
     types = tuple((name, np.shape(x), getattr(x, "dtype", None)) for name, x in traced.items())
-    slot = _slot(experiment, kind, identity(fixed), types, jax.enable_x64.value)
+    context = jax.typeof(words), jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+    slot = _slot(experiment, kind, identity(fixed), types, context)
     if slot:
         return slot[0]
     bound = functools.partial(experiment, **detached(fixed))
-    found = replicates.traced(bound, kind, n_words, traced)
+    found = replicates.traced(bound, kind, words, traced)
     # Tracers that the experiment closes over must not outlive their trace.
     if not is_traced(found[1]):
         slot.append(found)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from regrax.backend.arrays import Array, by_precision, constant
+from regrax.backend.control import repeat
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 # These reach the accuracy of the quadrature for any alpha down to 1e-300.
@@ -110,7 +111,7 @@ def quantile(alpha: Array, df1: Array, df2: Array) -> Array:
     z = lax.custom_root(
         excess,
         3 * jnp.log1p(normal / 3),
-        lambda _, start: lax.fori_loop(0, _HALLEY_STEPS, halley, start),
+        lambda _, start: repeat(halley, start, _HALLEY_STEPS),
         lambda slope, change: change / slope(jnp.ones_like(change)),
     )
     return jnp.where(upper, z, -z)

@@ -20,6 +20,7 @@ from regrax.backend.arrays import (
     where,
 )
 from regrax.backend.control import each, scan, when
+from regrax.backend.varying import varying_like
 from regrax.fit.geometry import Geometry, standard_errors, wald_form
 from regrax.fit.statistics import Estimate
 from regrax.fit.status import FATAL, Status, flag, has
@@ -187,7 +188,7 @@ def delta(fit: Estimate, function: Constant) -> Combination:
     def with_gradient(coef: Array) -> tuple[Array, Array]:
         value, pull_back = jax.vjp(lambda b: jnp.asarray(function.value(b)), coef)
         seeds = jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
-        return value, jax.vmap(pull_back)(seeds)[0]
+        return value, jax.vmap(pull_back)(varying_like(seeds, value))[0]
 
     of_batch = with_gradient
     for _ in batch:

@@ -22,6 +22,7 @@ from regrax.backend.arrays import (
     with_slice,
 )
 from regrax.backend.control import precisely, repeat
+from regrax.backend.varying import varying
 
 _WIDEST_PANEL = 36
 
@@ -71,7 +72,8 @@ def eliminate(gram: Array, floors: Array) -> Elimination:
 
     `gram` is (..., q, q) and symmetric, and `floors` is (q,).
     """
-    tableau = (_tableau if namespace(gram, floors) is np else _differentiable)(gram, floors)
+    on_host = namespace(gram, floors) is np
+    tableau = _tableau(gram, floors) if on_host else _differentiable(*varying((gram, floors)))
     return Elimination(tableau, tableau.diagonal(0, -2, -1) > floors)
 
 

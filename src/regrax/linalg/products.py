@@ -8,6 +8,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, looked_up, namespace
 from regrax.backend.control import precisely
+from regrax.backend.varying import varying_like
 
 # Past this many multiplications BLAS wakes its threads. They gain nothing on a few columns, and
 # then spin on the cores that the compiled code needs.
@@ -70,7 +71,8 @@ def _bordered_in_batch(
         return jax.vmap(_in_one_product, axes)(columns, z, weights), (True, True, True)
     weighted = columns if weights is None else columns * weights
     square = (z * z if weights is None else z * z * weights).sum(axis=1)
-    return (products(weighted, columns), products(z, weighted), square), (False, True, True)
+    sums = products(weighted, columns), products(z, weighted), square
+    return varying_like(sums, sums), (False, True, True)
 
 
 def pairs_of(size: int) -> tuple[Array, Array]:

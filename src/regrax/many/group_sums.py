@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace, updated, where
+from regrax.backend.control import scan
 from regrax.fit.moments import JointSums, Scaling, joint_columns, row_tallies
 from regrax.fit.rows import Data, Model, Origins, Rows
 from regrax.fit.solve import summed_solution
@@ -89,7 +90,7 @@ def _group_sums(
     empty = jax.tree.map(
         lambda x: jnp.zeros((len(anchors[1]), x.shape[1]), x.dtype), jax.eval_shape(terms, 0)[1]
     )
-    return jax.tree.map(Plain, lax.scan(add, empty, jnp.arange(0, n, size))[0])
+    return jax.tree.map(Plain, scan(add, empty, jnp.arange(0, n, size))[0])
 
 
 def _from_sums(group: tuple[Tree, Tree], origins: Origins, model: Model) -> Attempt:

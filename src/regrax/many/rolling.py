@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace
+from regrax.backend.control import scan
 from regrax.fit.factor import Factor, factor_solution, merged, small_factor
 from regrax.fit.moments import JointSums, Scaling, Tally, joint_columns, row_tallies
 from regrax.fit.rows import Data, Model, Rows
@@ -136,11 +136,11 @@ def _window_sums(span: Span, base: JointSums, model: Model) -> JointSums:
         return _add(total, JointSums(row[0][:, None] * row[1], row[2]))
 
     entering = by_row(windows.entering(rows, tile))
-    sums = lax.scan(lambda total, row: (grown(total, row),) * 2, base, entering)[1]
+    sums = scan(lambda total, row: (grown(total, row),) * 2, base, entering)[1]
     if windows.expands:
         return sums
     empty, leaving = jax.tree.map(jnp.zeros_like, base), by_row(windows.leaving(rows, tile))
-    later = lax.scan(lambda total, row: (grown(total, row), total), empty, leaving, reverse=True)[1]
+    later = scan(lambda total, row: (grown(total, row), total), empty, leaving, reverse=True)[1]
     return _add(sums, later)
 
 

@@ -22,6 +22,7 @@ from regrax.backend.arrays import (
     root,
     where,
 )
+from regrax.backend.control import repeat
 from regrax.fit.design import is_moderate, tolerated_amplification
 from regrax.fit.factor import Factor, factor_columns
 from regrax.fit.rows import Model, Origins
@@ -202,7 +203,7 @@ def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Arra
     position, zero = jnp.arange(width + 2)[:, None], np.int32(0)
     tableau = _at(table.ravel(), index[:, None] * len(table) + index)
     start = tableau, jnp.zeros(m, table.dtype), *pivot_row(tableau, zero)
-    tableau, explained, *_ = lax.fori_loop(zero, longest, step, start)
+    tableau, explained, *_ = repeat(step, start, longest)
     variances = -_at(tableau.reshape(-1, m), np.arange(width) * (width + 3))
     padding = (0, slots - width), (0, 0)
     slopes, variances = jnp.pad(tableau[width, :width], padding), jnp.pad(variances, padding)

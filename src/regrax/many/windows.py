@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from regrax.backend.arrays import Array, Tree, static
+from regrax.backend.control import scan
 from regrax.fit.rows import Model, Rows
 
 _TILE = 16
@@ -130,7 +131,7 @@ def _totals_before(join: Callable[[Tree, Tree], Tree], start: Tree, items: Tree)
     """
 
     def running(start: Tree, items: Tree) -> tuple[Tree, Tree]:
-        return lax.scan(lambda total, x: (jax.vmap(join)(total, x), total), start, items)
+        return scan(lambda total, x: (jax.vmap(join)(total, x), total), start, items)
 
     count = len(jax.tree.leaves(items)[0])
     if count <= _RADIX:

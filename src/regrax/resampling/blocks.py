@@ -18,6 +18,7 @@ from regrax.backend.arrays import (
     static,
     where,
 )
+from regrax.backend.control import scan
 from regrax.fit.rows import Rows
 from regrax.inference.clustered import Clustered, ClusterSums
 from regrax.inference.covariance import Covariance, Dependence
@@ -191,7 +192,7 @@ def _geometric(survival: Array, key: Array, index: Array, count: int) -> Array:
 
     start = jnp.ones(count, np.int32), jnp.full(count, 2**32 - 1, np.uint32)
     worths = 2 ** np.arange(len(survival), dtype=np.int32)
-    return lax.scan(try_digit, start, (survival, worths), reverse=True)[0][0]
+    return scan(try_digit, start, (survival, worths), reverse=True)[0][0]
 
 
 def automatic_length(series: Array, stationary: bool) -> Array:

@@ -23,6 +23,7 @@ from regrax.backend.arrays import (
     static,
     where,
 )
+from regrax.backend.control import scan
 from regrax.fit.rows import Data, Model
 from regrax.fit.solve import Solution
 from regrax.fit.summary import geometry_of
@@ -171,14 +172,14 @@ def _permutation_chunk(
             reached = jnp.sum((scores >= threshold) & wanted, axis=0, dtype=np.int32)
             return jnp.maximum(largest, scores.max(axis=1)), reached
 
-        largest, reached = lax.scan(tile, jnp.full(len(indices), -1, basis.dtype), outcomes)
+        largest, reached = scan(tile, jnp.full(len(indices), -1, basis.dtype), outcomes)
         return counts + reached, largest
 
     def group(number: Array) -> tuple[Array, Array]:
         span = tiling.batches * tiling.permutations
         indices = number * np.uint32(span) + jnp.arange(span, dtype=np.uint32)
         nothing = jnp.zeros(outcomes[1].shape, np.int32)
-        counts, largest = lax.scan(batch, nothing, indices.reshape(tiling.batches, -1))
+        counts, largest = scan(batch, nothing, indices.reshape(tiling.batches, -1))
         return largest.ravel(), counts.ravel()
 
     return lax.map(group, groups)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from regrax.backend.arrays import Array, Constant, Tree, leaves
 from regrax.backend.control import each
@@ -138,15 +138,17 @@ def _across_devices(
         return jnp.pad(leaf, [(0, share * mesh.size - size)] + [(0, 0)] * (leaf.ndim - 1), "edge")
 
     def on_device(first: Array, items: Tree, shared: Tree) -> Tree:
-        start = first + lax.axis_index("work").astype(np.uint32) * np.uint32(share)
-        return lax.all_gather(run(share, start, items, shared), "work", tiled=True)
+        start = first + lax.axis_index(mesh.axis_names).astype(np.uint32) * np.uint32(share)
+        return lax.all_gather(run(share, start, items, shared), mesh.axis_names, tiled=True)
 
-    whole, cut = PartitionSpec(), PartitionSpec("work")
-    line = Mesh(mesh.devices.ravel(), ("work",))
+    whole, cut = PartitionSpec(), PartitionSpec(mesh.axis_names)
     spread = jax.shard_map(
-        on_device, mesh=line, in_specs=(whole, cut, whole), out_specs=whole, check_vma=False
+        on_device, mesh=mesh, in_specs=(whole, cut, whole), out_specs=whole, check_vma=False
     )
-    return jax.tree.map(lambda leaf: leaf[:size], spread(first, jax.tree.map(pad, items), shared))
+    items = jax.tree.map(pad, items)
+    if explicit := mesh.explicit_axes:
+        items = jax.sharding.reshard(items, NamedSharding(mesh, PartitionSpec(explicit)))
+    return jax.tree.map(lambda leaf: leaf[:size], spread(first, items, shared))
 
 
 class Results:

@@ -13,6 +13,7 @@ import numpy as np
 
 from regrax.backend.arrays import Tree
 from regrax.backend.control import precisely
+from regrax.backend.varying import program_of
 from regrax.runtime.placement import (
     fetched,
     holds_host,
@@ -35,7 +36,8 @@ class _Program:
         self, function: Any, constants: Any, structure: Any, _types: Any, on_cpu: bool
     ) -> None:
         def flat(*arrays: Any) -> Any:
-            return precisely(function)(*structure.unflatten(arrays), **dict(constants))
+            with program_of(arrays):
+                return precisely(function)(*structure.unflatten(arrays), **dict(constants))
 
         flat.__name__ = getattr(function, "__name__", "kernel")
         self.jitted = jax.jit(flat, compiler_options=cpu_compiler_options() if on_cpu else None)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree, namespace
+from regrax.backend.varying import program_of
 from regrax.fit.rows import Rows
 from regrax.linalg import doubled
 from regrax.runtime.feeding import Feed, part_of
@@ -55,7 +56,8 @@ def sum_chunks(
     step = max(min(work.step(profile), max(work.efficient_step, profile.longest_sum)), 4 * halo)
     constants: dict[str, Any] = {"function": function, "step": step, "halo": halo}
     if is_traced((items, shared)):
-        return _rounded(_sum_block(None, items, shared, size=count, **constants))
+        with program_of((items, shared)):
+            return _rounded(_sum_block(None, items, shared, size=count, **constants))
     if work.suits_numpy((items, shared)):
         return _sum_in_numpy(items, shared, count, **constants)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 
 from regrax.backend.arrays import Array, Tree, leaves, static
+from regrax.backend.control import scan
 from regrax.runtime.feeding import is_plain, part_of
 from regrax.runtime.placement import holds_jax, is_traced
 from regrax.runtime.profile import Profile, profile_of
@@ -123,17 +123,17 @@ class Cover(NamedTuple):
 
     def scan(self, function: Callable[..., tuple[Tree, Tree]], carry: Tree, items: Tree) -> Tree:
         """`lax.scan` of `function(carry, (start, repeats), chunk)`."""
-        places = (np.array(self.starts, np.uint32), np.array(self.repeats, np.uint32))
-        if is_plain(items) and not places[1].any():
+        places = (jnp.asarray(np.array(self.starts, np.uint32)), np.array(self.repeats, np.uint32))
+        if is_plain(items) and not any(self.repeats):
             # Unlike slices, these are cheap to differentiate in reverse.
             shape = (len(places[0]), self.length)
             chunks = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), items)
-            return lax.scan(lambda carry, args: function(carry, *args), carry, (places, chunks))
+            return scan(lambda carry, args: function(carry, *args), carry, (places, chunks))
 
         def sliced(carry: Tree, at: tuple[Array, Array]) -> tuple[Tree, Tree]:
             return function(carry, at, part_of(items, at[0], self.length))
 
-        return lax.scan(sliced, carry, places)
+        return scan(sliced, carry, places)
 
     def join(self, stacked: Array) -> Array:
         flat = stacked.reshape(len(stacked) * self.length, *stacked.shape[2:])

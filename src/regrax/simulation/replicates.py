@@ -18,7 +18,7 @@ _BLOCKS_PER_ROUND = 32
 _BYTES_PER_ROUND = 1 << 25
 # An operation needs its operands and its result at the same time.
 _LIVE_ARRAYS = 3
-# A call back to Python, as for a p-value, costs as much as a few hundred small fits.
+# A call back to Python, which an experiment may hold, costs as much as a few hundred small fits.
 _STEP_WITH_CALLBACKS = 1024
 
 
@@ -44,13 +44,13 @@ class Program:
 
 
 def traced(
-    experiment: Callable[..., Tree], key_kind: Any, n_words: int, parameters: dict[str, Array]
+    experiment: Callable[..., Tree], key_kind: Any, words: Array, parameters: dict[str, Array]
 ) -> tuple[Program, list[Array]]:
     def replicate(words: Array, index: Array, parameters: dict[str, Array]) -> Tree:
         key = jax.random.fold_in(jax.random.wrap_key_data(words, impl=key_kind), index)
         return jax.tree.map(jnp.asarray, experiment(key, **parameters))
 
-    arguments = (np.zeros(n_words, np.uint32), np.uint32(0), parameters)
+    arguments = (words, np.uint32(0), parameters)
     closed, shapes = jax.make_jaxpr(replicate, return_shape=True)(*arguments)
     equations = list(_equations(closed.jaxpr))
     arrays = [
