@@ -119,7 +119,8 @@ def _prepare(data: Data, groups: Groups, job: Job, count: int) -> _Original:
     status = fit.status & ~int(Status.UNDEFINED_F)
     value = Value(estimate.ravel(), fit.se if job.studentized else None, status)
     prepared, (p, n) = Prepared(sample, plan, None, None, value.value), sample.joint[:-1].shape
-    shape = padded_shape(n, p, n * count, prepared)
+    # In a wide model, a row's products cost as much as many draws.
+    shape = padded_shape(n, p, n * count * max(1, p * p // 128), prepared)
     if shape and (longer := job.scheme.padded(plan, shape[0])):
         # A statistic sees the fit, and so must see its own number of columns.
         spare = shape[1] - p if job.statistic is None else 0
