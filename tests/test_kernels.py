@@ -14,7 +14,7 @@ from regrax.backend.control import precisely
 from regrax.linalg.elimination import eliminate
 
 
-@pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39), ((), 110)])
+@pytest.mark.parametrize(("batch", "size"), [((2, 64), 5), ((3,), 39), ((), 450)])
 def test_batches_of_eliminations_equal_cholesky(batch, size):
     columns = np.random.default_rng(0).normal(size=(*batch, size, 3 * size))
     columns[..., 2, :] = columns[..., 0, :] - columns[..., 1, :]

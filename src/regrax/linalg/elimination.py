@@ -24,7 +24,9 @@ from regrax.backend.arrays import (
 from regrax.backend.control import precisely, repeat
 from regrax.backend.varying import varying
 
-_WIDEST_PANEL = 36
+_WIDEST_UNCUT = 36
+# Each panel takes a pass over the whole matrix, so a very wide one has wider panels, cut in turn.
+_MOST_PANELS = 12
 
 
 class Elimination(NamedTuple):
@@ -81,7 +83,7 @@ def _tableau(gram: Array, floors: Array) -> Array:
     size = gram.shape[-1]
     if size <= 1:
         return gram
-    if size > _WIDEST_PANEL:
+    if size > _WIDEST_UNCUT:
         return _sweep_panels(gram, floors)
     if namespace(gram, floors) is np:
         # Reversing the axes puts any batch last, and the matrices are symmetric.
@@ -160,7 +162,7 @@ def _sweep(gram: Array, floors: Array) -> Array:
 def _sweep_panels(gram: Array, floors: Array) -> Array:
     """The same tableau, a panel of columns at a time, with nearly all the work in products."""
     xp, size = namespace(gram, floors), gram.shape[-1]
-    count = -(-size // _WIDEST_PANEL)
+    count = min(-(-size // _WIDEST_UNCUT), _MOST_PANELS)
     width = -(-size // count)
     spare = (0, count * width - size)
     gram, floors = xp.pad(gram, [(0, 0)] * (gram.ndim - 2) + [spare] * 2), xp.pad(floors, spare)
