@@ -7,6 +7,7 @@ import numpy as np
 from regrax.backend.arrays import Array, where
 from regrax.linalg.products import gram_of, outer_products, pairs_of, products, symmetric
 from regrax.runtime.feeding import along_last_axis
+from regrax.runtime.mapping import map_chunks
 from regrax.runtime.reducing import sum_chunks
 from regrax.runtime.work import Work
 
@@ -36,11 +37,15 @@ class Rebased(NamedTuple):
         return self.columns if self.change is None else self.change.T @ self.columns
 
     def squared_lengths(self) -> Array:
-        if self.change is None or self.stored is None:
+        if self.change is None or len(self.columns) > _MOST_PAIRED_COLUMNS:
             return (self.values**2).sum(axis=0)
         left, right = pairs_of(len(self.change))
         form = products(self.change, self.change)[left, right]
-        return form * np.where(left == right, 1, 2).astype(form.dtype) @ self.stored
+        form = form * np.where(left == right, 1, 2).astype(form.dtype)
+        if self.stored is not None:
+            return form @ self.stored
+        rows = along_last_axis(self.columns)
+        return map_chunks(_chunk_forms, _row_work(self.columns), rows, form)
 
     def gram(self, weights: Array) -> Array:
         if len(self.columns) > _MOST_PAIRED_COLUMNS:
@@ -51,18 +56,26 @@ class Rebased(NamedTuple):
 
 def weighted_gram(columns: Array, stored: Array, weights: Array) -> Array:
     """Under `vmap` over `weights`, this is one large product instead of many small ones."""
-    m, n = columns.shape
     if stored is not None:
         return symmetric(stored @ weights.astype(columns.dtype))
-    if m > _MOST_PAIRED_COLUMNS:
+    if len(columns) > _MOST_PAIRED_COLUMNS:
         return gram_of(columns, weights.astype(columns.dtype))
-    work = Work(n, m * m * columns.dtype.itemsize // 2, efficient_step=256)
-    return symmetric(sum_chunks(_chunk_gram, work, (along_last_axis(columns), weights)))
+    items = along_last_axis(columns), weights
+    return symmetric(sum_chunks(_chunk_gram, _row_work(columns), items))
+
+
+def _row_work(columns: Array) -> Work:
+    m, n = columns.shape
+    return Work(n, m * m * columns.dtype.itemsize // 2, efficient_step=256)
 
 
 def temporary_width(m: int, n: int) -> int:
     """How many numbers `weighted_gram` holds for each model, beside the weights."""
     return m * n if m > _MOST_PAIRED_COLUMNS else 0
+
+
+def _chunk_forms(_positions: Array, rows: Array, form: Array) -> Array:
+    return form @ outer_products(rows.T)
 
 
 def _chunk_gram(fresh: Array, chunk: tuple[Array, Array]) -> Array:

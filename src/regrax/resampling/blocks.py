@@ -170,10 +170,10 @@ def _prefix_sums(sample: Sample) -> BlockTables:
 
 
 def _sum_between(prefixes: Array, starts: Array, stops: Array) -> Array:
-    """Adding four blocks before the reduction lets XLA vectorise the look-ups."""
+    """XLA vectorises the look-ups if four blocks are added at a time, apart from the reduction."""
     ends = barrier([jnp.pad(x, (0, -len(x) % 4)).reshape(4, -1) for x in (starts, stops)])
     terms = (looked_up(prefixes, b) - looked_up(prefixes, a) for a, b in zip(*ends, strict=True))
-    return functools.reduce(jnp.add, terms).sum(axis=0)
+    return barrier(barrier(functools.reduce(jnp.add, terms)).sum(axis=0))
 
 
 def _geometric(survival: Array, key: Array, index: Array, count: int) -> Array:
