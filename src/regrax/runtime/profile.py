@@ -44,7 +44,8 @@ def _cpu() -> Profile:
         bytes_in_flight=1 << 27,
         steps_per_block=24,
         # Longer products of a few columns are handed to XLA's threads, which slows them.
-        longest_sum=4096,
+        # With exactly 4,096 rows, the columns would compete for the same lines of the cache.
+        longest_sum=4072,
         threads=min(cores or 1, _MOST_THREADS),
         product_tile=(256, 512),
         shares_memory=True,
