@@ -32,7 +32,7 @@ def precisely(function: F) -> F:
 
 
 def scan(step: Callable[[T, Any], tuple[T, Tree]], carry: T, items: Tree, **options: Any) -> Any:
-    """`lax.scan`. The `options` are its hints to the compiler."""
+    """`lax.scan`. NumPy ignores its `options`, so `reverse` is for JAX arrays alone."""
     if namespace(carry, items) is jnp:
 
         def turn(carry: T, item: Tree) -> tuple[T, Tree]:

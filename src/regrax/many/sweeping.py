@@ -18,6 +18,7 @@ from regrax.backend.arrays import (
     Constant,
     entry_at,
     epsilon,
+    looked_up,
     namespace,
     root,
     where,
@@ -130,10 +131,10 @@ def swept(
     found = map_chunks(_sweep_alike, work, index, shared, Constant(widths))
 
     def by_column(values: Array) -> Array:
-        return _at(values.ravel(), back[:, None] * widths[-1] + jnp.maximum(counts - 1, 0))
+        return looked_up(values.ravel(), back[:, None] * widths[-1] + jnp.maximum(counts - 1, 0))
 
     coef, variances, aliased = by_column(found.slopes), by_column(found.variances), ~masks
-    found = jax.tree.map(lambda x: _at(x, back), found._replace(slopes=None, variances=None))
+    found = jax.tree.map(lambda x: looked_up(x, back), found._replace(slopes=None, variances=None))
     trusted = found.trusted
     if model.intercept:
         coef = jnp.concatenate([found.level[:, None], coef], axis=1)
@@ -171,8 +172,10 @@ def _sweep_alike(_: Array, index: Array, shared: Bordered, widths: Constant) -> 
     slopes, variances, border, explained = lax.switch(branch, branches)
 
     limit, ss_residual = tolerated_amplification(table), border[0, 0]
-    squares = _at(jnp.diagonal(table), index)
-    floors = _at(jnp.maximum(jnp.diagonal(table) / limit, jnp.pad(shared.floors, (0, 2))), index)
+    squares = looked_up(jnp.diagonal(table), index)
+    floors = looked_up(
+        jnp.maximum(jnp.diagonal(table) / limit, jnp.pad(shared.floors, (0, 2))), index
+    )
     sound = (variances > 0) & (variances * floors < 1)
     ingredients = table[k, k] + jnp.sum(slopes * slopes * squares, axis=0)
     trusted = jnp.all(sound | ~used, axis=0) & (ingredients <= limit * ss_residual)
@@ -201,14 +204,10 @@ def _sweep(index: Array, longest: Array, table: Array, width: int) -> tuple[Arra
         return tableau, explained + row[width] * ratios[width], *pivot_row(tableau, j + 1)
 
     position, zero = jnp.arange(width + 2)[:, None], np.int32(0)
-    tableau = _at(table.ravel(), index[:, None] * len(table) + index)
+    tableau = looked_up(table.ravel(), index[:, None] * len(table) + index)
     start = tableau, jnp.zeros(m, table.dtype), *pivot_row(tableau, zero)
     tableau, explained, *_ = repeat(step, start, longest)
-    variances = -_at(tableau.reshape(-1, m), np.arange(width) * (width + 3))
+    variances = -looked_up(tableau.reshape(-1, m), np.arange(width) * (width + 3))
     padding = (0, slots - width), (0, 0)
     slopes, variances = jnp.pad(tableau[width, :width], padding), jnp.pad(variances, padding)
     return slopes, variances, tableau[width:, width:], explained
-
-
-def _at(array: Array, index: Array) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

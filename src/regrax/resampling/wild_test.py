@@ -189,6 +189,7 @@ def _draw(indices: Array, columns: _Columns, key: Array, job: WildJob) -> _Draws
     linear, quadratic, _ = columns
     draw = functools.partial(drawn_multipliers, job=job, size=linear.shape[1], real=linear.dtype)
     drawn = jax.vmap(draw, (None, 0))(key, indices)
+    # This product is quicker with the draws first; the barrier keeps it that way round.
     sums = barrier(drawn @ linear.T).T
     if job.draws == "rademacher":
         squares = quadratic.sum(axis=1)[:, None]

@@ -123,6 +123,7 @@ class Cover(NamedTuple):
 
     def scan(self, function: Callable[..., tuple[Tree, Tree]], carry: Tree, items: Tree) -> Tree:
         """`lax.scan` of `function(carry, (start, repeats), chunk)`."""
+        # A JAX array among the items makes this one loop, even if the others are on the host.
         places = (jnp.asarray(np.array(self.starts, np.uint32)), np.array(self.repeats, np.uint32))
         if is_plain(items) and not any(self.repeats):
             # Unlike slices, these are cheap to differentiate in reverse.
