@@ -24,7 +24,7 @@ class Record(NamedTuple):
         return self.theirs / self.ours
 
     def cells(self) -> list[str]:
-        goal = f"{self.target:g}{'' if self.ratio >= self.target else ', missed'}"
+        goal = f"{self.target:.2g}{'' if self.ratio >= self.target else ', missed'}"
         goal = goal if self.target else "none"
         times = [figure(1000 * self.theirs), figure(1000 * self.ours), f"{self.first:.1f}"]
         return [self.job, self.size, self.peer, *times, figure(self.ratio), goal]

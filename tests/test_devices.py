@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import sys
 import jax, numpy as np
@@ -37,7 +39,7 @@ if len(sys.argv) == 1:
 INSIDE_SHARD_MAP = """
 import jax, numpy as np, regrax as rx
 from jax.sharding import PartitionSpec
-from test_export import KERNELS
+from jax_calls import KERNELS
 
 jax.config.update("jax_enable_x64", True)
 mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
@@ -71,6 +73,33 @@ for function in (gradient, simulated):
 print("agreed")
 """
 
+ROWS_OF_TWO_PROCESSES = """
+import sys
+import jax, numpy as np
+address, process = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+jax.config.update("jax_enable_x64", True)
+import regrax as rx
+
+rng = np.random.default_rng(0)
+X, Y, ids = rng.normal(size=(3000, 2)), rng.normal(size=(3000, 3)), rng.integers(0, 9, 3000)
+X[:, 1] = X[:, 0] + X[:, 1] / 1000
+data = X, Y[:, 0], Y, ids
+
+def errors(X, y, Y, ids):
+    clustered = rx.ols(X, y, weights=1 + y * y, cov=rx.Cluster(ids, n_clusters=9))
+    return clustered.se, rx.ols_outcomes(X, Y).se
+
+for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), (kind,)), jax.P("rows"))
+    halves = [x[1500 * process :][:1500] for x in data]
+    cut = [jax.make_array_from_process_local_data(rows, x) for x in halves]
+    for call in errors, jax.jit(errors):
+        for found, expected in zip(call(*cut), errors(*data)):
+            np.testing.assert_allclose(found, expected, rtol=1e-8)
+print("agreed")
+"""
+
 
 def launch(devices, *arguments, program=PROGRAM):
     flags = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
@@ -100,8 +129,9 @@ def test_every_call_works_inside_shard_map():
     assert outputs(launch(2, program=INSIDE_SHARD_MAP)) == ["agreed\n"]
 
 
-def test_two_processes_agree_with_one():
+@pytest.mark.parametrize("program", [PROGRAM, ROWS_OF_TWO_PROCESSES], ids=["mesh", "rows"])
+def test_two_processes_agree_with_one(program):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    for output in outputs(launch(1, address, "0"), launch(1, address, "1")):
-        assert "agreed on 2" in output
+    for output in outputs(*(launch(1, address, j, program=program) for j in "01")):
+        assert "agreed" in output

@@ -13,9 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import clusters, flagged, regression
 
 import regrax as rx
+from regrax.backend import profile
 from regrax.backend.arrays import Attempt, Constant
 from regrax.resampling import padding
-from regrax.runtime import profile, programs, work
+from regrax.runtime import programs, work
 from regrax.runtime.fallback import fallback
 from regrax.runtime.mapping import map_chunks
 

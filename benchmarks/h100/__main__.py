@@ -33,7 +33,9 @@ def costliest(found: list[Event], count: int) -> list[str]:
         alike[event.name].append(event)
     totals = {name: Counts.of(some) for name, some in alike.items()}
     worst = sorted(totals.items(), key=lambda item: -item[1].seconds)[:count]
-    return [f"    {1e3 * x.seconds:.3g} ms, {x.launches + x.waits:,} of {name}" for name, x in worst]
+    return [
+        f"    {1e3 * x.seconds:.3g} ms, {x.launches + x.waits:,} of {name}" for name, x in worst
+    ]
 
 
 def main() -> None:

@@ -116,7 +116,9 @@ def _fused_kernel(step: Instruction, body: Computation) -> Event:
         elif part.opcode == "scatter":
             atomics += inputs[-1].cells
         elif not (_NO_KERNEL.fullmatch(part.opcode) or _NO_ARITHMETIC.fullmatch(part.opcode)):
-            arithmetic += max(x.cells for x in (inputs if part.opcode == "reduce" else part.outputs))
+            arithmetic += max(
+                x.cells for x in (inputs if part.opcode == "reduce" else part.outputs)
+            )
     limits = products, arithmetic / OTHER_OPERATIONS_PER_SECOND, atomics / ATOMICS_PER_SECOND
     return _launch(step, max(moved, 0), *limits)
 
@@ -129,8 +131,9 @@ def _read(name: str, body: Computation) -> int:
             total += whole * (name in user.operands)
         elif user.opcode == "bitcast":
             total += _read(own_name, body)
-        elif user.opcode.endswith(("slice", "gather")):
-            total += user.bytes * (user.opcode != "dynamic-update-slice")
-        else:
+        elif user.opcode in ("slice", "dynamic-slice", "gather"):
+            # What is picked out may itself be read only in part, unless it is an output.
+            total += _read(own_name, body) or user.bytes
+        elif user.opcode != "dynamic-update-slice":
             total += whole
     return min(whole, total)

@@ -36,6 +36,9 @@ class Attempt(NamedTuple):
     trusted: Array
 
 
+# No running sum has many more terms than this: in float32 it would lose a digit or two.
+LONGEST_RUN = 4096
+
 _FLOATS = frozenset({np.float32, np.float64})
 _NUMBERS = frozenset({int, float})
 _HOST_TYPES = _FLOATS | _NUMBERS | {np.ndarray, np.bool_, np.int32, np.int64, bool}
@@ -55,6 +58,16 @@ def namespace(*trees: Tree) -> ModuleType:
                 if type(leaf) not in _HOST_TYPES and not isinstance(leaf, np.ndarray | np.generic):
                     return jnp
     return np
+
+
+def is_fixed(*sizes: Any) -> bool:
+    """Whether sizes are numbers, and not the symbols of `jax.export`, which have no order."""
+    return all(isinstance(size, int | np.integer) for size in sizes)
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    fixed = all(is_fixed(*shape) for shape in shapes)
+    return np.broadcast_shapes(*shapes) if fixed else jnp.broadcast_shapes(*shapes)
 
 
 def special(xp: ModuleType = np) -> Any:
@@ -234,9 +247,21 @@ def with_slice(array: Array, start: Array, values: Array, axis: int) -> Array:
 def segment_sum(values: Array, codes: Array, size: int) -> Array:
     """Sums along the first axis for each code below `size`. Other codes are left out."""
     if namespace(values, codes) is jnp:
-        return jax.ops.segment_sum(values, codes, size)
+        return _segment_sum_in_runs(values, codes, size)
     codes = codes.astype(np.intp)
     codes[(codes < 0) | (codes >= size)] = size
     columns = values.reshape(len(values), -1).T
     sums = np.array([np.bincount(codes, column, size + 1)[:size] for column in columns])
     return sums.T.reshape(size, *values.shape[1:]).astype(values.dtype, copy=False)
+
+
+def _segment_sum_in_runs(values: Array, codes: Array, size: int) -> Array:
+    """Each run of rows has sums of its own, for which fewer atomic adds compete."""
+    n = codes.shape[0]
+    runs = n // max(LONGEST_RUN, 16 * size) if is_fixed(n, size) else 1
+    if runs < 4:
+        return jax.ops.segment_sum(values, codes, size)
+    run = jnp.arange(n, dtype=np.int32) // -(-n // runs)
+    places = jnp.where((codes >= 0) & (codes < size), codes.astype(np.int32) + run * size, -1)
+    sums = jax.ops.segment_sum(values, places, runs * size)
+    return sums.reshape(runs, size, *values.shape[1:]).sum(axis=0, dtype=values.dtype)

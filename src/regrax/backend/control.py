@@ -10,10 +10,14 @@ import numpy as np
 from jax import lax
 
 from regrax.backend.arrays import Array, Tree, leaves, namespace
+from regrax.backend.placement import free_axes
+from regrax.backend.profile import profile_of
 from regrax.backend.varying import varying, varying_like
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+_STEPS_PER_WAIT = 8
 
 
 def precisely(function: F) -> F:
@@ -55,16 +59,10 @@ def repeat(step: Callable[[Array, T], T], state: T, count: Array, *, short: bool
     """
     if namespace(state, count) is jnp:
         first = 0 if isinstance(count, int) else count.dtype.type(0)
-        state = varying(state)
-
-        def loop(start: T, unroll: bool | None = None) -> T:
-            return lax.fori_loop(
-                first, count, lambda j, x: varying_like(step(j, x), x), start, unroll=unroll
-            )
-
-        if not short:
-            return loop(state)
-        return lax.platform_dependent(state, cpu=loop, default=functools.partial(loop, unroll=True))
+        unroll = True if short and profile_of().launches_kernels else None
+        return lax.fori_loop(
+            first, count, lambda j, x: varying_like(step(j, x), x), varying(state), unroll=unroll
+        )
     for turn in range(count):
         state = step(turn, state)
     return state
@@ -104,26 +102,48 @@ def _own_in_batch(_size: int, batched: list[bool], needed: Array) -> tuple[Array
     return (needed, True) if batched[0] else (_own(needed), False)
 
 
+def _chosen(needed: Array, new: T, old: T) -> T:
+    own = _own(needed)
+    return jax.tree.map(lambda first, second: jnp.where(own, first, second), new, old)
+
+
 def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. Unlike `lax.cond`, a `vmap` skips it when no member needs it."""
     if namespace(needed) is np:
         return compute() if needed else otherwise
     otherwise = varying(otherwise, needed)
-
-    def choose() -> T:
-        own = _own(needed)
-        return jax.tree.map(lambda new, old: jnp.where(own, new, old), compute(), otherwise)
-
-    return lax.cond(anywhere(needed), choose, lambda: otherwise)
+    return lax.cond(
+        anywhere(needed), lambda: _chosen(needed, compute(), otherwise), lambda: otherwise
+    )
 
 
 def unless_needless(needed: Array, compute: Callable[[], T], same: T) -> T:
-    """`compute()`, which equals `same` unless needed. To skip it, an accelerator would wait."""
-    if namespace(needed) is np:
-        return when(needed, compute, same)
-    return lax.platform_dependent(
-        cpu=lambda: when(needed, compute, same), default=lambda: varying(compute(), needed)
-    )
+    """`compute()`, which equals `same` unless needed.
+
+    To skip it, an accelerator would wait for the host, and a mesh for all its devices.
+    """
+    if namespace(needed) is jnp and (profile_of().launches_kernels or free_axes(needed)):
+        return varying(compute(), needed)
+    return when(needed, compute, same)
+
+
+def converge(step: Callable[[T], tuple[T, Array]], state: T, limit: int) -> T:
+    """Apply `step` while it says to go on, up to `limit` times. Further steps must do no harm.
+
+    Unlike `iterate`, it has derivatives. An accelerator is asked only after several steps.
+    """
+    xp = namespace(state)
+    together = _STEPS_PER_WAIT if xp is jnp and profile_of().launches_kernels else 1
+
+    def several(carry: tuple[T, Array]) -> tuple[T, Array]:
+        if together == 1:
+            return step(carry[0])
+        return repeat(lambda _, x: step(x[0]), carry, together)
+
+    def turn(carry: tuple[T, Array], _: Array) -> tuple[tuple[T, Array], None]:
+        return when(carry[1], lambda: several(carry), carry), None
+
+    return scan(turn, (state, xp.ones((), bool)), np.arange(-(-limit // together)))[0][0]
 
 
 def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit: int) -> T:
@@ -135,9 +155,14 @@ def iterate(step: Callable[[T], T], state: T, done: Callable[[T], Array], limit:
     def advance(carry: tuple[Array, T]) -> tuple[Array, T]:
         return carry[0] + 1, step(carry[1])
 
+    def turn(carry: tuple[Array, T]) -> tuple[Array, T]:
+        # JAX would choose like this by itself in a `vmap`, but not over an Explicit axis.
+        turns, new = advance(carry)
+        return varying_like((turns, _chosen(unfinished(carry), new, carry[1])), carry)
+
     carry = (0, state)
     if namespace(state) is jnp:
-        return lax.while_loop(unfinished, lambda x: varying_like(advance(x), x), varying(carry))[1]
+        return lax.while_loop(lambda x: anywhere(unfinished(x)), turn, varying(carry))[1]
     while unfinished(carry):
         carry = advance(carry)
     return carry[1]

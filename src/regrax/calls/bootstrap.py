@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree
+from regrax.backend.placement import fetched, is_traced, require_memory
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Dependence
 from regrax.inputs import checks, schemes
@@ -20,7 +21,6 @@ from regrax.resampling.scheme import Groups
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.resampled import Bootstrap, Jackknife, Resampling
 from regrax.runtime.batching import Batched, map_long_models
-from regrax.runtime.placement import is_traced, require_memory
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,9 @@ def bootstrap(
         interval == "bca",
     )
     outcome = _run(bootstrap_one, problem, groups, job, count, words)
-    if not is_traced(outcome):
-        failed = int(np.sum(outcome.n_failed))
-        total = count * outcome.status.size
-        problem.report(
-            outcome.status, f"{failed:,} of {total:,} resamples failed." if failed else ""
-        )
+    if not is_traced(outcome) and np.any(status := fetched(outcome.status)):
+        failed, total = int(np.sum(fetched(outcome.n_failed))), count * status.size
+        problem.report(status, f"{failed:,} of {total:,} resamples failed." if failed else "")
     return Bootstrap(
         outcome, Resampling(problem.labels, resolved, description, interval, _name(statistic))
     )
@@ -212,6 +209,4 @@ def _run(
         require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")
     size = batch.model_bytes() + work.count * work.item_bytes
     arguments = function, batch, *shared, job, Constant(count)
-    return problem.precision.run(
-        map_long_models, *arguments, model_bytes=size, schedule=problem.schedule
-    )
+    return problem.run(map_long_models, *arguments, model_bytes=size, schedule=problem.schedule)

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, namespace
+from regrax.backend.arrays import Array, is_fixed, namespace
+from regrax.backend.placement import host_view, is_traced
 from regrax.fit.statistics import Estimate
-from regrax.fit.status import Status
+from regrax.fit.status import Status, flag
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
@@ -20,7 +21,8 @@ from regrax.many.stacked import fit_stacked
 from regrax.many.windows import Windows
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.names import BatchLabels, Names
-from regrax.runtime.placement import host_view, is_traced
+from regrax.runtime.programs import placed_like, portable
+from regrax.runtime.sharding import on_shards
 
 
 def ols_outcomes(
@@ -73,9 +75,12 @@ def ols_outcomes(
     )
     rows, run = problem.data.rows, problem.precision.run
     gaps = classical and problem.drops and rows.y.dtype.kind not in "biu" and may_hold_nan(rows.y)
-    estimate = run(fit_stacked, problem.data, problem.method, problem.schedule, gaps)
+    # An Auto axis is taken to cut the outcomes only if they are more than the rows.
+    tall = is_fixed(*rows.y.shape) and rows.y.shape[-2] < rows.y.shape[-1]
+    arguments = problem.data, problem.method, problem.schedule, gaps
+    estimate = problem.run(fit_stacked, *arguments, rows_may_be_cut=tall)
     if (gaps or rows.keep is not None) and rows.weights is None and rows.frequencies is None:
-        dropped = run(operator.sub, rows.X.shape[-2], estimate.nobs)
+        dropped = run(portable(operator.sub), rows.X.shape[-2], estimate.nobs)
     else:
         problem = problem._replace(data=run(without_nan, problem.data)) if gaps else problem
         dropped = problem.n_dropped(estimate.status.shape)
@@ -143,21 +148,23 @@ def ols_groups(
         raise ValueError("groups has no label in any row, so there is nothing to fit.")
     if (levels := problem.levels.get("groups")) is not None:
         distinct = levels[distinct.astype(int)]
-    estimate = problem.precision.run(
-        fit_groups, problem.data, codes, count, problem.method, problem.schedule
+    estimate = problem.run(
+        fit_groups, problem.data, problem.method, problem.schedule, codes=codes, count=count
     )
     problem.report(estimate.status)
     dropped = None
     if keep is not None:
         lost = keep if labelled is None else keep | ~labelled
         shape = estimate.status.shape
-        dropped = problem.precision_for(lost).run(dropped_by_group, lost, codes, shape=shape)
+        dropped = problem.precision_for(lost).run(
+            on_shards, dropped_by_group, lost, codes, shape=shape
+        )
     return _named_fit(problem, estimate, dropped, Names("group", distinct))
 
 
 def _named_fit(problem: Problem, estimate: Estimate, dropped: Array, names: Names) -> Fit:
     positions = np.broadcast_to(np.arange(len(names.values), dtype=np.int32), estimate.status.shape)
-    arrays = FitArrays(estimate, dropped, namespace(estimate).asarray(positions))
+    arrays = FitArrays(estimate, dropped, placed_like(estimate, positions))
     return Fit(arrays, BatchLabels.of(problem.labels, names=names))
 
 
@@ -204,18 +211,22 @@ def ols_rolling(
         schedule=schedule_of(batch_size, mesh, progress),
     )
     windows = _windows(problem, window, min_nobs)
-    run, keep = problem.precision.run, problem.data.rows.keep
+    run, keep = problem.run, problem.data.rows.keep
     estimate = run(fit_rolling, problem.data, windows, problem.method, problem.schedule)
     if not is_traced(estimate.status):
-        status, nobs = np.asarray(estimate.status), np.asarray(estimate.nobs)
-        skipped = (nobs < windows.least) | (np.arange(windows.n) < windows.first)
-        problem.report(np.where(skipped, status & ~int(Status.NO_RESIDUAL_DF), status))
+        problem.report(problem.precision.run(_trouble, estimate.status, estimate.nobs, windows))
     dropped = None
     if keep is not None:
         dropped = run(dropped_by_window, keep, length=windows.length, shape=estimate.status.shape)
     if (index := row_index(X, y)) is not None:
         return _named_fit(problem, estimate, dropped, Names("end", index))
     return Fit(FitArrays(estimate, dropped), problem.labels)
+
+
+@portable
+def _trouble(status: Array, nobs: Array, windows: Windows) -> Array:
+    skipped = (nobs < windows.least) | (namespace(nobs).arange(windows.n) < windows.first)
+    return status & ~flag(skipped, Status.NO_RESIDUAL_DF)
 
 
 def _windows(problem: Problem, window: Any, min_nobs: Any) -> Windows:

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from regrax.backend.arrays import Array, namespace
+from regrax.backend.placement import fetched, is_traced
 from regrax.inference.multiplicity import adjusted
 from regrax.inputs import checks
 from regrax.inputs.precision import Precision, as_numbers
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
+from regrax.runtime.sharding import keeping_shards
 
 
 def adjust_p(p: Any, method: str, *, axis: int | None = None) -> Array:
@@ -35,16 +36,19 @@ def adjust_p(p: Any, method: str, *, axis: int | None = None) -> Array:
     """
     method = checks.choice("method", method, ("bonferroni", "holm", "bh", "by"))
     p = as_numbers("p", p)
-    if not is_traced(p) and np.any(outside := (np.asarray(p) < 0) | (np.asarray(p) > 1)):
-        raise ValueError(f"p must lie between 0 and 1, but holds {np.asarray(p)[outside][0]:g}.")
+    if not is_traced(p) and np.any(outside := ((seen := fetched(p)) < 0) | (seen > 1)):
+        raise ValueError(f"p must lie between 0 and 1, but holds {seen[outside][0]:g}.")
     if axis is not None:
         axis = checks.whole("axis", axis, -p.ndim, p.ndim - 1)
-    precision, adjusted_p = Precision.of(p), portable(adjusted)
+    precision = Precision.of(p)
+    return precision.run(
+        keeping_shards, _adjusted, p, method=method, axis=axis, real=precision.real
+    )
 
-    def adjust(p: Array) -> Array:
-        xp, values = namespace(p), p.astype(precision.real)
-        if axis is None:
-            return adjusted_p(values.ravel(), method=method).reshape(p.shape)[()]
-        return xp.moveaxis(adjusted_p(xp.moveaxis(values, axis, -1), method=method), -1, axis)
 
-    return precision.run(adjust, p)
+@portable
+def _adjusted(p: Array, *, method: str, axis: int | None, real: Any) -> Array:
+    xp, values = namespace(p), p.astype(real)
+    if axis is None:
+        return adjusted(values.ravel(), method=method).reshape(p.shape)[()]
+    return xp.moveaxis(adjusted(xp.moveaxis(values, axis, -1), method=method), -1, axis)

@@ -57,7 +57,7 @@ def ols(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
     )
-    estimate = problem.precision.run(fit_stacked, problem.data, problem.method, problem.schedule)
+    estimate = problem.run(fit_stacked, problem.data, problem.method, problem.schedule)
     problem.report(estimate.status)
     return Fit(FitArrays(estimate, problem.n_dropped(estimate.status.shape)), problem.labels)
 

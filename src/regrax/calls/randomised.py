@@ -18,6 +18,7 @@ from regrax.resampling.permutation import REARRANGEMENTS, PermutationJob, permut
 from regrax.resampling.wild_test import WildJob, wild_one
 from regrax.results.randomised import Described, PermutationTest, WildTest
 from regrax.runtime.batching import Batched, map_long_models
+from regrax.runtime.programs import portable
 
 
 def wild_test(
@@ -172,12 +173,17 @@ def permutation_test(
     outcome = _run(
         permute_one, problem, batch, 8 * count * (m + n) * len(problem.labels.terms), words, job
     )
-    outcome = outcome if several else jax.tree.map(lambda leaf: leaf[..., 0][()], outcome)
+    outcome = outcome if several else problem.precision.run(_only_outcome, outcome)
     problem.report(outcome.status)
     kind = {"permute": "permutations", "flip": "sign flips", "both": "permutations with sign flips"}
     description = f"Freedman-Lane; {alternative}; {count:,} {kind[draws]}."
     name = problem.labels.terms[position]
     return PermutationTest(outcome, Described(name, description, job, problem.labels.outcomes))
+
+
+@portable
+def _only_outcome(outcome: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[..., 0][()], outcome)
 
 
 def _outcomes_apart(data: Data, codes: Array, several: bool) -> Batched:
@@ -209,6 +215,4 @@ def _outcomes_apart(data: Data, codes: Array, several: bool) -> Batched:
 
 def _run(function: Any, problem: Problem, batch: Batched, size: int, words: Array, job: Any) -> Any:
     arguments = function, batch, words, problem.method, job
-    return problem.precision.run(
-        map_long_models, *arguments, model_bytes=size, schedule=problem.schedule
-    )
+    return problem.run(map_long_models, *arguments, model_bytes=size, schedule=problem.schedule)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from regrax.backend.arrays import namespace
 from regrax.fit.status import FATAL
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
@@ -16,6 +15,9 @@ from regrax.inputs.tables.sources import check_indexes, named_matrix
 from regrax.many.scan import fit_scan, project
 from regrax.results.names import BatchLabels, Names
 from regrax.results.scan import Scan, ScanArrays
+from regrax.runtime.feeding import Transposed
+from regrax.runtime.programs import placed_like
+from regrax.runtime.sharding import on_shards
 
 
 def ols_scan(
@@ -74,23 +76,24 @@ def ols_scan(
         beside=candidates,
     )
     problem.require_one_model("ols_scan")
-    rows, method, run = problem.data.rows, problem.method, problem.precision.run
+    rows, method = problem.data.rows, problem.method
     if len(rows.X) != n:
         hint = " Pass them transposed, as (n, m)." if len(rows.X) == m else ""
         raise ValueError(f"candidates has {n} rows but y has {len(rows.X)}: they must match.{hint}")
     model, k = method.model, rows.X.shape[1]
-    projection = problem.precision_for(rows).run(project, rows, model)
-    problem.report(projection.null.summary.status & FATAL)
+    projection = problem.precision_for(rows).run(on_shards, project, rows, model)
+    problem.report(projection.null.summary.status, only=FATAL)
     resolution = (*(model.resolution or (0.0,) * k), resolution_of(candidates, model.real))
     model = dataclasses.replace(model, resolution=resolution if any(resolution) else ())
     candidates, _ = narrowed("candidates", candidates, 0, model.real, model.intercept)
     gaps = problem.drops and candidates.dtype.kind not in "biu" and may_hold_nan(candidates)
     method = dataclasses.replace(method, model=model)
-    tests = run(fit_scan, candidates, rows, projection, method, problem.schedule, gaps=gaps)
+    arguments = Transposed(candidates), rows, projection, method, problem.schedule
+    tests = problem.run(fit_scan, *arguments, gaps=gaps)
     problem.report(tests.status)
     labels: Labels = problem.labels
     if bare:
         labels = dataclasses.replace(labels, n_columns=0)
-    member = namespace(tests).arange(m, dtype=np.int32)
+    member = placed_like(tests, np.arange(m, dtype=np.int32))
     named = Names("candidate", names) if names else None
     return Scan(ScanArrays(tests, member), BatchLabels.of(labels, names=named))

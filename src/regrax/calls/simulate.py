@@ -12,11 +12,11 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from regrax.backend.arrays import Array, Constant, Tree
+from regrax.backend.placement import is_traced, require_memory
 from regrax.inputs import checks
 from regrax.inputs.keys import key_words
 from regrax.inputs.problem import schedule_of
 from regrax.results.simulation import Running, Simulation, Study
-from regrax.runtime.placement import is_traced, require_memory
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.work import Schedule
 from regrax.simulation import replicates

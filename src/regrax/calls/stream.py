@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.factor import Factor
 from regrax.fit.rows import Data, Origins, Rows
 from regrax.inputs import checks
@@ -17,7 +18,6 @@ from regrax.inputs.tables.frames import is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source
 from regrax.many.factors import Stream, factor_of
 from regrax.results.fit import Fit, FitArrays
-from regrax.runtime.placement import is_traced
 from regrax.runtime.progress import progress_bar
 
 # Shorter host chunks are pooled up to this size, since each factor has a fixed cost.
@@ -192,7 +192,7 @@ class _Totals:
 
     def _checked_factor(self, number: int, data: Data) -> Factor:
         problem = self.first._replace(data=data)
-        factor = problem.precision.run(factor_of, data.rows, problem.method.model)
+        factor = problem.run(factor_of, data.rows, problem.method.model)
         try:
             problem.report(factor.status)
         except ValueError as error:
@@ -204,7 +204,7 @@ class _Totals:
         assert self.stream is not None
         self.first.precision.run(self.stream.add, factor, origins)
         if not is_traced(nobs := factor.tally.nobs):
-            self.nobs += int(nobs)
+            self.nobs += int(fetched(nobs))
             if self.nobs > np.iinfo(nobs.dtype).max:
                 raise ValueError(f"The stream has more rows than {nobs.dtype} counts; use float64.")
 

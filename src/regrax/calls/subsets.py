@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, namespace
+from regrax.backend.arrays import Array
+from regrax.backend.placement import fetched, is_traced, require_memory
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import as_numbers
@@ -15,7 +16,8 @@ from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly, fit_tr
 from regrax.results.fit import FitArrays
 from regrax.results.names import BatchLabels
 from regrax.results.subsets import Recipe, Subsets
-from regrax.runtime.placement import is_traced, require_memory
+from regrax.runtime.programs import placed_like
+from regrax.runtime.sharding import on_shards
 
 _MOST_ENUMERATED_TERMS = 26
 _MOST_KEPT_BASIS_BYTES = 1 << 18
@@ -69,8 +71,8 @@ def ols_subsets(
     )
     problem.require_one_model("ols_subsets")
     masks = _all_masks(problem.labels) if everything else _checked(masks, problem.labels)
-    data, method, run = problem.data, problem.method, problem.precision.run
-    factor = problem.precision_for(data.rows).run(factor_of, data.rows, method.model)
+    data, method, run = problem.data, problem.method, problem.run
+    factor = problem.precision_for(data.rows).run(on_shards, factor_of, data.rows, method.model)
     problem.report(factor.status)
     source = Source(factor, data if method.covariance else data._replace(rows=None))  # type: ignore[arg-type]
     labels: Labels = problem.labels
@@ -81,11 +83,11 @@ def ols_subsets(
         estimate = run(fit_traced_subsets, masks, source, method, problem.schedule)
     else:
         estimate = run(fit_subsets_briefly, masks, source, method, problem.schedule)
-        recipe = Recipe(jax.tree.map(np.asarray, source), method.model.resolution)
+        recipe = Recipe(jax.tree.map(fetched, source), method.model.resolution)
         labels = BatchLabels.of(labels, recipe=recipe)
     problem.report(estimate.status)
     dropped = problem.n_dropped(estimate.status.shape)
-    return Subsets(FitArrays(estimate, dropped, namespace(estimate).asarray(masks)), labels)
+    return Subsets(FitArrays(estimate, dropped, placed_like(estimate, masks)), labels)
 
 
 def _checked(masks: Array, labels: Labels) -> Array:
@@ -97,7 +99,7 @@ def _checked(masks: Array, labels: Labels) -> Array:
         )
     if is_traced(masks):
         return masks != 0
-    masks = np.asarray(masks)
+    masks = fetched(masks)
     if masks.dtype != bool and np.any((masks != 0) & (masks != 1)):
         raise ValueError("masks must hold True and False, or 1 and 0, not positions of columns.")
     return masks.astype(bool)

@@ -20,7 +20,7 @@ class Tally(NamedTuple):
         xp, whole = namespace(rows), integer()
         if rows.weights is None and rows.frequencies is None:
             nothing = xp.zeros((), whole)[()]
-            nobs = nothing + len(rows.X) if rows.keep is None else rows.keep.sum(dtype=whole)
+            nobs = nothing + rows.X.shape[0] if rows.keep is None else rows.keep.sum(dtype=whole)
             return cls(nobs, nothing.astype(model.real), nothing)
         counts = rows.counts(model.real)
         invalid, logs = xp.zeros(counts.shape, bool), xp.zeros_like(counts)

@@ -6,6 +6,8 @@ orthonormalised by further passes. Then the coefficients are refined from accura
 
 from typing import NamedTuple
 
+import numpy as np
+
 from regrax.backend.arrays import (
     Array,
     as_columns,
@@ -19,7 +21,7 @@ from regrax.backend.arrays import (
     with_constant,
 )
 from regrax.backend.control import iterate, scan, when
-from regrax.fit.design import Design, orthonormalised
+from regrax.fit.design import Design, is_moderate, orthonormalised, tolerated_amplification
 from regrax.fit.moments import Moments, ResponseMoments, Scaling
 from regrax.fit.response import Response, response_of
 from regrax.fit.rows import Model, Reduce, Rows
@@ -34,7 +36,11 @@ _MOST_STEPS = 8
 
 def refined(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> Solution:
     """What still has not converged after this gets the status INACCURATE."""
-    again = ~(first.design.converged & first.response.well_scaled)
+    (design, response), limit = first, tolerated_amplification(first.design.lengths)
+    again = ~(design.converged & response.well_scaled)
+    if model.real == np.float32:
+        # Unless the fit is close, one more pass will do, at a fifth of the cost of refining.
+        again |= response.ss_centred <= limit * response.ss_residual
     design, response = when(again, lambda: _factorised(rows, first, model, reduce), first)
     response = _with_refined_coefficients(rows, design, response, model, reduce)
     status, done = flag(~(design.converged & response.converged), Status.INACCURATE), again | True
@@ -51,9 +57,17 @@ class _Progress(NamedTuple):
 
 
 def _factorised(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> Solution:
-    """Start again from centred and scaled columns, and take as many passes as they need."""
+    """Take as many passes as the columns need.
+
+    They go on from the first if that came near, and else start again, centred and scaled.
+    """
     (rough, response), xp = first, namespace(first)
-    scaling, scales = _rescaled(rows, first, model, reduce)
+    near = response.well_scaled & is_moderate(rough.lengths**2).all() & ~rough.aliased.any()
+    near &= rough.condition(model) < tolerated_amplification(rough.lengths)
+    rise = divide(response.coef @ rough.sums, rough.total_mass(model)) / response.scale
+    centred = Scaling(rough.shift, response.shift + rise * model.intercept, response.scale)
+    as_before = centred, unit_scale(rough.lengths)
+    scaling, scales = when(~near, lambda: _rescaled(rows, first, model, reduce), as_before)
     unfitted, no = xp.diag(scales), xp.zeros((), bool)[()]
     position = xp.arange(len(scales))
 
@@ -78,12 +92,19 @@ def _factorised(rows: Rows, first: Solution, model: Model, reduce: Reduce) -> So
         return _Progress(new, moments, where(tainted, 0, change), ~no)
 
     design = rough._replace(
-        shift=scaling.shift, transform=unfitted, aliased=xp.zeros_like(rough.aliased), converged=no
+        shift=scaling.shift,
+        transform=where(near, rough.transform, unfitted),
+        aliased=xp.zeros_like(rough.aliased),
+        converged=no,
     )
     spread = None if model.intercept else (response.shift, response.shift)
-    start = _Progress(design, ResponseMoments(scales, response.shift, spread), unfitted, no)
+    start = _Progress(design, ResponseMoments(scales, response.shift, spread), unfitted, near)
     design, moments, change, _ = iterate(improve, start, lambda x: x.design.converged, _MOST_PASSES)
     response = response_of(design, change, moments, scaling, model)
+    if model.real == np.float32:
+        # That pass was on nearly orthonormal columns. float64 goes on for its last digits.
+        enough = response_of(design, change, moments, scaling, model, whitened=True).converged
+        response = response._replace(converged=response.converged | near & enough)
     status = response.status | first.response.status
     return Solution(design.with_clean_relations(), response._replace(status=status))
 

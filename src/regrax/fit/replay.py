@@ -29,7 +29,7 @@ def replayed(known: Solution, rows: Rows, model: Model, reduce: Reduce) -> Solut
     """`known` as a smooth function of the rows."""
     design, response = jax.tree.map(finite, known)
     # A solution that is about to be replaced may overflow, and 0 times that would be NaN.
-    rows = rows.finite().keeping(jax.numpy.full(len(rows.X), known.converged))
+    rows = rows.finite().keeping(jax.numpy.full(rows.X.shape[0], known.converged))
     scaling = Scaling(design.shift, response.shift, response.scale, design.transform)
     tally, gram, sums, spread = reduce(_sums, rows, scaling, response.coef, model)
     q = len(sums)

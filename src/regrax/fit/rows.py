@@ -19,6 +19,7 @@ from regrax.backend.arrays import (
     where,
     with_constant,
 )
+from regrax.backend.placement import auto_shards
 
 # `reduce(function, rows, *shared)` adds up `function(chunk, *shared)` over chunks of the rows.
 # The runtime supplies it, so that a kernel never knows how its rows are cut or where they lie.
@@ -74,7 +75,8 @@ class Rows(NamedTuple):
         """How many observations each row stands for."""
         if self.weights is None:
             ones = self.frequencies is None
-            return self.kept(namespace(self).ones(len(self.X), real) if ones else self.frequencies)
+            xp, n = namespace(self), self.X.shape[0]
+            return self.kept(xp.ones(n, real) if ones else self.frequencies)
         positive = self.weights > 0
         if self.frequencies is None:
             return self.kept(positive.astype(real))
@@ -127,7 +129,7 @@ class Rows(NamedTuple):
         importance = self.mass()
         importance = self.keep if importance is None else importance
         index = 0 if importance is None else importance.argmax()
-        return entry_at(self.X, index).astype(real), entry_at(self.y, index).astype(real)
+        return _row_at(self.X, index).astype(real), _row_at(self.y, index).astype(real)
 
     def picked(self, index: Array, valid: Array) -> "Rows":
         """The rows at `index`, whose axes take the place of the row axis, where `valid`."""
@@ -138,6 +140,15 @@ class Rows(NamedTuple):
 
         vectors: Rows = jax.tree.map(pick, self._replace(X=None))
         return vectors._replace(X=pick(self.X, -2)).keeping(valid)
+
+
+def _row_at(array: Array, index: Array) -> Array:
+    """For a slice of rows that a mesh has cut, XLA would gather them all."""
+    if (shards := auto_shards(array, array.shape[0])) == 1:
+        return entry_at(array, index)
+    length = len(array) // shards
+    offers = entry_at(array.reshape(shards, length, *array.shape[1:]), index % length, 1)
+    return where(np.arange(shards) == index // length, offers.T, 0).sum(axis=-1)
 
 
 class Origins(NamedTuple):

@@ -1,6 +1,6 @@
 """The Newey-West covariance."""
 
-from regrax.backend.arrays import Array, namespace, sliced, static, where
+from regrax.backend.arrays import Array, is_fixed, namespace, sliced, static, where
 from regrax.backend.control import scan
 from regrax.fit.summary import Summary
 from regrax.inference.covariance import Context, Covariance, Dependence, Meat
@@ -21,6 +21,10 @@ class Autocorrelated(Covariance):
     dependence = Dependence.TIME
 
     def reach(self) -> int:
+        if not is_fixed(self.n):
+            if self.lags is None:
+                raise ValueError("With a symbolic number of rows, NeweyWest needs its lags.")
+            return self.lags
         return min(int(automatic_lags(self.n)) if self.lags is None else self.lags, self.n - 1)
 
     def within(self, n: int) -> "Autocorrelated":

@@ -9,13 +9,14 @@ from regrax.backend.arrays import (
     Array,
     divide,
     epsilon,
+    is_fixed,
     namespace,
     segment_sum,
     split_length,
     static,
     where,
 )
-from regrax.backend.control import scan, when
+from regrax.backend.control import converge
 from regrax.fit.status import Status, flag
 from regrax.fit.summary import Summary
 from regrax.inference.covariance import Context, Covariance, Dependence, Meat
@@ -126,7 +127,7 @@ class Clustered(Covariance):
 def grams_by_cluster(values: Array, weights: Array, codes: Array, size: int) -> Array:
     """(size, p, p): each cluster's weighted sum of the outer products of (n, p) rows."""
     xp, (n, p) = namespace(values, weights, codes), values.shape
-    if p < _FEWEST_TILED_COLUMNS or n < _FEWEST_TILED_ROWS * size:
+    if p < _FEWEST_TILED_COLUMNS or not is_fixed(n) or n < _FEWEST_TILED_ROWS * size:
         outer = (values * weights[:, None])[:, :, None] * values[:, None, :]
         return segment_sum(outer, codes, size)
     owners, members, filled = _tiles(xp.clip(codes, 0, size - 1), size, n // size)
@@ -184,12 +185,10 @@ def _inverse_roots(matrices: Array) -> Array:
     xp = namespace(matrices)
     identity = xp.broadcast_to(np.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
-    def improve(root: Array, inverse: Array) -> tuple[Array, Array, Array]:
+    def improve(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        root, inverse = state
         error = identity - inverse @ root
         factor = identity + error / 2
-        return root @ factor, factor @ inverse, (abs(error) > epsilon(matrices) ** 0.6).any()
+        return (root @ factor, factor @ inverse), (abs(error) > epsilon(matrices) ** 0.6).any()
 
-    def step(state: tuple[Array, Array, Array], _: Array) -> tuple[tuple[Array, ...], None]:
-        return when(state[2], lambda: improve(*state[:2]), state), None
-
-    return scan(step, improve(matrices, identity), np.arange(_MOST_ROOT_STEPS))[0][1]
+    return converge(improve, improve((matrices, identity))[0], _MOST_ROOT_STEPS)[1]

@@ -17,7 +17,7 @@ from regrax.backend.arrays import (
     updated,
     where,
 )
-from regrax.backend.control import scan, when
+from regrax.backend.control import converge, scan
 from regrax.fit.geometry import Geometry
 from regrax.fit.statistics import Estimate
 from regrax.fit.status import FATAL, Status, has
@@ -105,8 +105,5 @@ def _spectral_norms(matrices: Array) -> Array:
         traces = xp.trace(power, axis1=1, axis2=2)
         return power * divide(1.0, traces)[:, None, None], xp.any(traces < 0.9)
 
-    def step(state: tuple[Array, Array], _: Array) -> tuple[tuple[Array, Array], None]:
-        return when(state[1], lambda: squared(state[0]), state), None
-
-    (projector, _), _ = scan(step, (gram, xp.ones((), bool)), np.arange(_ROUNDS))
+    projector = converge(squared, gram, _ROUNDS)
     return sizes * root(xp.sum(gram * projector, axis=(1, 2)))

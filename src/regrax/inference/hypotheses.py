@@ -19,7 +19,7 @@ from regrax.backend.arrays import (
     updated,
     where,
 )
-from regrax.backend.control import each, scan, when
+from regrax.backend.control import each, scan, unless_needless
 from regrax.backend.varying import varying_like
 from regrax.fit.geometry import Geometry, standard_errors, wald_form
 from regrax.fit.statistics import Estimate
@@ -165,7 +165,8 @@ def nested(restricted: Estimate, full: Estimate) -> Statistic:
 def inestimable(geometry: Geometry, shifted: Callable[[], Array], like: Array) -> Array:
     """Which combinations aliasing leaves open. Most fits have none, and skip the work."""
     none = namespace(like).zeros(like.shape, bool)
-    return when(geometry.aliased.any(), lambda: none | ~geometry.estimable(shifted()), none)
+    needed = geometry.aliased.any()
+    return unless_needless(needed, lambda: none | ~geometry.estimable(shifted()), none)
 
 
 def combine(fit: Estimate, estimate: Array, weights: Array, shifted: Array) -> Combination:
@@ -199,7 +200,7 @@ def delta(fit: Estimate, function: Constant) -> Combination:
 
     value, gradients = at(0.0)
     # At 0 alone, the square of an aliased coefficient would seem not to depend on it.
-    elsewhere = when(aliased.any(), lambda: at(0.618)[1], gradients)
+    elsewhere = unless_needless(aliased.any(), lambda: at(0.618)[1], gradients)
     *cells, status = _linearised(fit, value.reshape(*batch, -1), gradients, elsewhere)
     estimate, se, df = (x.reshape(value.shape)[()] for x in cells)
     return Combination(estimate, se, df, status)

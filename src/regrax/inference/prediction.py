@@ -16,8 +16,8 @@ def at_points(fit: Estimate, X: Array, *, errors: bool) -> Combination:
     mean = fit.level[..., None] + (offsets @ slopes[..., None])[..., 0]
 
     def with_intercept(columns: Array) -> Array:
-        ones = xp.ones((*columns.shape[:-1], int(geometry.has_intercept)), columns.dtype)
-        return xp.concatenate([ones, columns], axis=-1)
+        widths = [(0, 0)] * (columns.ndim - 1) + [(int(geometry.has_intercept), 0)]
+        return xp.pad(columns, widths, constant_values=1)
 
     if errors:
         return combine(fit, mean, with_intercept(X), with_intercept(offsets))

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array
+from regrax.backend.arrays import Array, broadcast_shape
+from regrax.backend.placement import fetched, is_traced
 from regrax.report.common import status_notes
-from regrax.runtime.placement import is_traced
 
 
 class RegraxWarning(UserWarning):
@@ -20,7 +20,7 @@ class RegraxWarning(UserWarning):
 
 
 def warn_about(status: Array, detail: str = "") -> None:
-    if isinstance(status, jax.core.Tracer) or not np.count_nonzero(np.asarray(status)):
+    if is_traced(status) or not np.count_nonzero(status := fetched(status)):
         return
     frame: Any = sys._getframe()
     depth = 1
@@ -52,7 +52,7 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
     if is_traced(value):
         raise TypeError(f"{name} fixes a shape, so it cannot be traced; make it a static argument.")
     if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
-        value = value.item()
+        value = fetched(value).item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if not least <= float(value) <= most:
@@ -71,7 +71,7 @@ def broadcasts(name: str, batch: tuple[int, ...], *shapes: tuple[int, ...]) -> t
     if not any(shapes):
         return batch
     try:
-        return np.broadcast_shapes(batch, *shapes)
+        return broadcast_shape(batch, *shapes)
     except ValueError:
         raise ValueError(
             f"The leading axes of {name}, {' and '.join(map(str, shapes))}, do not broadcast "
@@ -80,7 +80,7 @@ def broadcasts(name: str, batch: tuple[int, ...], *shapes: tuple[int, ...]) -> t
 
 
 def _one_number(name: str, value: Any) -> Any:
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    number = fetched(value).item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be one number, not {value!r}.")
     return number

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from regrax.backend.arrays import Array, namespace, updated
-from regrax.runtime.placement import is_traced
+from regrax.backend.arrays import Array, is_fixed, namespace, updated
+from regrax.backend.placement import auto_shards, fetched, is_traced
+from regrax.runtime.sharding import keeping_shards
 
 
 class Coding(NamedTuple):
@@ -33,8 +34,8 @@ def refuse_nested(name: str, labels: Any) -> None:
 
 
 def as_labels(labels: Any) -> Array:
-    if isinstance(labels, jax.core.Tracer):
-        return labels
+    if isinstance(labels, jax.Array):
+        return labels if is_traced(labels) else np.asarray(fetched(labels))
     if isinstance(labels, np.ma.MaskedArray):
         return np.ma.filled(labels.astype(object), np.nan)
     array = np.asarray(labels)
@@ -45,9 +46,9 @@ def as_labels(labels: Any) -> Array:
 
 def coded(name: str, labels: Array, bound: int | None = None, keep: Array = None) -> Coding:
     """Codes of the shape of `labels`. A `keep` has left out any rows that lack a label."""
-    if isinstance(labels, jax.core.Tracer):
+    if isinstance(labels, jax.Array):
         assert bound is not None
-        codes = _ranks(labels)
+        codes = keeping_shards(_ranks_by_shard, labels, bound=bound)
         return Coding(jnp.where(labels != labels, -1, codes), bound)
     distinct, codes = _distinct(labels.ravel())
     codes = codes.reshape(labels.shape)
@@ -122,8 +123,27 @@ def _ranks(*labels: Array) -> Array:
     positions = lax.broadcasted_iota(np.int32, labels[0].shape, axis)
     *ordered, origins = lax.sort((*labels, positions), num_keys=len(labels))
     changes = jnp.stack([x[..., 1:] != x[..., :-1] for x in ordered]).any(axis=0)
-    ranks = jnp.cumulative_sum(changes, axis=-1, dtype=np.int32, include_initial=True)
-    return jnp.put_along_axis(jnp.zeros_like(ranks), origins, ranks, axis, inplace=False)
+    ranks = jnp.pad(changes, [(0, 0)] * axis + [(1, 0)]).cumsum(axis, dtype=np.int32)
+    return _put(ranks, origins, ranks)
+
+
+def _put(target: Array, places: Array, values: Array) -> Array:
+    """Along the last axis. Unlike `put_along_axis`, this leaves the other axes sharded."""
+    put = jnp.vectorize(lambda x, at, new: x.at[at].set(new), signature="(m),(n),(n)->(m)")
+    return put(target, places, values)
+
+
+def _ranks_by_shard(*labels: Array, bound: int) -> Array:
+    """`_ranks`, right up to `bound`. Of rows cut over a mesh, only the distinct labels travel."""
+    labels = tuple(jnp.broadcast_arrays(*labels))
+    *batch, n = labels[0].shape
+    if (shards := auto_shards(labels, n)) == 1:
+        return _ranks(*labels)
+    pieces = [x.reshape(*batch, shards, n // shards) for x in labels]
+    own, room = _ranks(*pieces), min(bound + 1, n // shards)
+    distinct = (_put(x[..., :1].repeat(room, -1), own, x) for x in pieces)
+    overall = _ranks(*(x.reshape(*batch, -1) for x in distinct)).reshape(*batch, shards, room)
+    return jnp.take_along_axis(overall, own, -1, mode="clip").reshape(*batch, n)
 
 
 def determines(codes: Array, size: int, others: Array, used: Array) -> Array:
@@ -138,6 +158,8 @@ def determines(codes: Array, size: int, others: Array, used: Array) -> Array:
 
 def intersection(first: Coding, second: Coding) -> Coding:
     if is_traced((first.codes, second.codes)):
-        most = min(first.count * second.count, first.codes.shape[-1])
-        return Coding(_ranks(first.codes, second.codes), most)
+        cells, n = first.count * second.count, first.codes.shape[-1]
+        if not is_fixed(n) or cells <= n:
+            return Coding(first.codes * second.count + second.codes, cells)
+        return Coding(keeping_shards(_ranks_by_shard, first.codes, second.codes, bound=n), n)
     return coded("clusters", first.codes.astype(np.int64) * second.count + second.codes)

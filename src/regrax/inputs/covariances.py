@@ -4,10 +4,10 @@ import abc
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
 from regrax.backend.arrays import Array
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.rows import Rows
 from regrax.inference.autocorrelated import Autocorrelated
 from regrax.inference.clustered import Clustered
@@ -15,7 +15,6 @@ from regrax.inference.covariance import Covariance, Dependence
 from regrax.inference.heteroskedastic import Heteroskedastic
 from regrax.inputs import checks
 from regrax.inputs.codes import Coding, coded, intersection, is_nested
-from regrax.runtime.placement import is_traced
 
 # The covariances that users ask for by name.
 NAMED: dict[str, Covariance | None] = {
@@ -172,14 +171,14 @@ def cluster_coding(name: str, ids: Any, bound: int | None, rows: Rows) -> Coding
 
 def _counted_coding(name: str, ids: Any, bound: int | None, rows: Rows) -> tuple[Coding, int]:
     """Also the clusters that have rows left, where that is known and the same for all models."""
-    if isinstance(ids, jax.core.Tracer) and bound is None:
+    if is_traced(ids) and bound is None:
         raise ValueError(f"Traced {name} need their number: pass n_clusters as well.")
     bound = None if bound is None else checks.whole("n_clusters", bound)
     coding = coded(name, ids, bound, rows.keep)
     count = coding.count
     masks = [x for x in (rows.keep, rows.weights, rows.frequencies) if x is not None]
     if masks and not is_traced((ids, masks)) and all(x.ndim == 1 for x in (ids, *masks)):
-        used = np.logical_and.reduce([np.asarray(mask) != 0 for mask in masks])
+        used = np.logical_and.reduce([fetched(mask) != 0 for mask in masks])
         if used.any() and not used.all():
             count = int(np.count_nonzero(np.bincount(coding.codes[used])))
     if count < 2:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array
+from regrax.backend.placement import fetched, unguarded
 from regrax.resampling import random
 
 
@@ -23,8 +24,8 @@ def key_words(key: Any) -> Array:
     if isinstance(key, jax.Array | np.ndarray):
         if isinstance(key, jax.core.Tracer):
             return _array_words(key)
-        with jax.core.eval_context():
-            return np.array(_array_words(key))
+        with jax.core.eval_context(), unguarded():
+            return np.array(fetched(_array_words(key)))
     raise TypeError(f"key must be an integer seed or a JAX key, not {key!r}.")
 
 

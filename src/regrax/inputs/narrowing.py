@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Array, namespace
+from regrax.backend.arrays import Array, namespace, where
 from regrax.fit.rows import Data, Origins, Rows
 from regrax.inputs.precision import FLOAT32, FLOAT64, Precision
 from regrax.runtime.programs import portable
@@ -141,5 +141,7 @@ def _check_range(subject: str, sizes: Array) -> None:
 def _centred_integers(values: Array, *, axis: int) -> tuple[Array, Array]:
     high = values.astype(np.float32)
     low = (values - high.astype(values.dtype)).astype(np.int32).astype(np.float32)
-    origin = namespace(high).take(high, np.zeros(1, int), axis)
+    # The first row, by a sum, which rows that are cut over a mesh allow.
+    first = namespace(high).arange(high.shape[axis]).reshape(-1, *[1] * (~axis % high.ndim)) == 0
+    origin = where(first, high, 0).sum(axis, keepdims=True)
     return (high - origin) + low, origin.squeeze(axis)

@@ -8,15 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree
-from regrax.runtime.placement import (
+from regrax.backend.placement import (
     default_platform,
     holds_host,
     holds_jax,
     host_copy,
     host_view,
     is_traced,
+    unguarded,
 )
+from regrax.backend.profile import is_resident
 from regrax.runtime.programs import to_device
+from regrax.runtime.uploads import one_call
 
 T = TypeVar("T")
 
@@ -50,10 +53,11 @@ class Precision(NamedTuple):
                 return _HOST.run(function, *args, **kwargs)
         wide = self.real == FLOAT64 or (self.mode == "device" and jax.enable_x64.value)
         # Concrete data are computed at once, even when the caller is inside a `jit`.
-        with jax.core.eval_context(), jax.enable_x64(wide):
+        with jax.core.eval_context(), jax.enable_x64(wide), one_call():
             if self.mode == "host":
                 return function(*args, **kwargs)
-            result = function(*host_view(args), **kwargs)
+            with unguarded():
+                result = function(*(args if is_resident(args) else host_view(args)), **kwargs)
             return to_device(result) if holds_host(result) else result
 
 

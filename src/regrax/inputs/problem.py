@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree, leaves, namespace
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.rows import Data, Model, Rows
 from regrax.fit.status import FATAL, Status
 from regrax.inference.covariance import Method
@@ -18,8 +19,8 @@ from regrax.inputs.precision import Precision, as_numbers, resolution_of
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
 from regrax.many.models import map_fits
 from regrax.runtime.batching import Batched
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
+from regrax.runtime.sharding import on_shards
 from regrax.runtime.work import Schedule
 
 
@@ -40,6 +41,10 @@ class Problem(NamedTuple):
         keep = self.data.rows.keep
         return None if keep is None else self.precision.run(_count_dropped, keep, shape=shape)
 
+    def run(self, function: Callable[..., Tree], *args: Any, **constants: Any) -> Tree:
+        """In this problem's precision, and wherever the arrays lie."""
+        return self.precision.run(on_shards, function, *args, **constants)
+
     def precision_for(self, arrays: Tree) -> Precision:
         """For work on only some of the arrays, which is done at once if those are concrete."""
         concrete = self.precision.mode == "traced" and not is_traced(arrays)
@@ -55,23 +60,22 @@ class Problem(NamedTuple):
     def each_model(self, finish: Callable[..., Any], *shared: Any, cost: int = 1) -> Any:
         """`map_fits` over the batch, with trouble reported."""
         arguments = Constant(finish), self.data, self.method, self.schedule, *shared
-        result = self.precision.run(map_fits, *arguments, cost=cost)
+        result = self.run(map_fits, *arguments, cost=cost)
         self.report(result.status)
         return result
 
-    def report(self, status: Array, detail: str = "") -> None:
+    def report(self, status: Array, detail: str = "", only: int = -1) -> None:
         """Raise if the one model, or an input that all share, is unusable; else warn."""
-        if isinstance(status, jax.core.Tracer):
-            return
-        status = np.asarray(status)
-        if not np.count_nonzero(status):
+        if is_traced(status) or not np.count_nonzero(status := fetched(status) & only):
             return
         if np.all(status & int(Status.BAD_WEIGHTS)) or (status.ndim == 0 and status & FATAL):
             self._raise_bad_value()
         checks.warn_about(status, detail)
 
     def _raise_bad_value(self) -> None:
-        rows = jax.tree.map(np.asarray, self.data.rows)
+        if is_traced(self.data.rows):
+            raise ValueError("The data hold NaN or infinity, or a weight or label is invalid.")
+        rows = jax.tree.map(fetched, self.data.rows)
         used = True if rows.keep is None else rows.keep
         for name, values in (("weights", rows.weights), ("frequencies", rows.frequencies)):
             if values is not None:
@@ -199,7 +203,7 @@ def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Arr
 
 def _response(y: Array, X: Array) -> Array:
     n = X.shape[-2]
-    if y.ndim > 1 and y.shape[-2] == n > 1:
+    if y.ndim > 1 and y.shape[-2] == n != 1:
         if y.shape[-1] == 1:
             return y[..., 0]
         if y.shape[-1] != n:
@@ -261,7 +265,7 @@ def _complete_rows(rows: Rows, labels: dict[str, Array]) -> Array:
 
 def may_hold_nan(values: Array) -> bool:
     with jax.core.eval_context():
-        return is_traced(values) or bool(_has_nan(values))
+        return is_traced(values) or bool(fetched(_has_nan(values)))
 
 
 @portable

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from regrax.backend.arrays import Array, where
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.rows import Rows
 from regrax.inference.covariance import Dependence
 from regrax.inputs import checks
@@ -16,7 +17,7 @@ from regrax.inputs.problem import Problem
 from regrax.resampling import blocks, fixed_design, intervals, multipliers, pairs
 from regrax.resampling.scheme import Groups, Scheme
 from regrax.resampling.slots import Layout
-from regrax.runtime.placement import is_traced
+from regrax.runtime.sharding import on_shards
 
 # Clusters and blocks keep a table of sums, with (k + 2)² entries for each cluster or row.
 MOST_TABLE_ENTRIES = 1 << 28
@@ -131,7 +132,7 @@ class Pairs(_ByRowOrCluster):
             return Resolved(pairs.Pairs(layout), Groups(codes), f"pairs by {units}")
         strata = coded("strata", problem.extras["strata"], rows.X.shape[-2], rows.keep)
         if codes is not None:
-            nested = determines(codes, layout.size, strata.codes, _used(rows))
+            nested = on_shards(determines, codes, layout.size, strata.codes, _used(rows))
             codes = _only_if(
                 nested, codes, "A cluster spans several strata, but each must lie within one."
             )
@@ -318,8 +319,8 @@ def resolve_clusters(problem: Problem, bound: int | None) -> Clusters:
     number = (bound or size) if is_traced(codes) else int(codes.max()) + 1
     if own is not None:
         others, count, _ = cluster_coding("clusters", own, bound or number, rows)
-        same = determines(codes, size, others, _used(rows))
-        same = same & determines(others, max(count, size), codes, _used(rows))
+        same = on_shards(determines, codes, size, others, _used(rows))
+        same = same & on_shards(determines, others, max(count, size), codes, _used(rows))
         codes = _only_if(same, codes, "The scheme's clusters and those of cov must be the same.")
     return Clusters(where(codes < size, codes, -1), size, number)
 
@@ -332,7 +333,7 @@ def _only_if(valid: Array, codes: Array, message: str) -> Array:
     """Under a trace there is no raising, so a model that is not `valid` gets invalid codes."""
     if is_traced(valid):
         return where(valid[..., None], codes, -1)
-    if not valid.all():
+    if not fetched(valid).all():
         raise ValueError(message)
     return codes
 
@@ -341,11 +342,11 @@ def _row_layout(rows: Rows, in_order: bool = True) -> Layout:
     n = rows.X.shape[-2]
     if rows.frequencies is None:
         weights = rows.weights
-        positive = weights is None or (not is_traced(weights) and np.asarray(weights).min() > 0)
+        positive = weights is None or (not is_traced(weights) and fetched(weights).min() > 0)
         return Layout(n, n, bool(in_order and positive and rows.keep is None))
     if is_traced(rows.frequencies):
         return Layout(n, None, False, False)
-    frequencies = np.nan_to_num(np.asarray(rows.frequencies), posinf=0).clip(0)
+    frequencies = np.nan_to_num(fetched(rows.frequencies), posinf=0).clip(0)
     total = int(frequencies.sum(axis=-1, dtype=np.float64).max())
     if total >= 2**31:
         raise ValueError(f"frequencies add up to {total:,}, but at most 2**31 rows can be drawn.")

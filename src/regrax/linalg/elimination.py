@@ -15,6 +15,7 @@ from regrax.backend.arrays import (
     barrier,
     divide,
     entry_at,
+    is_fixed,
     namespace,
     root,
     sliced,
@@ -22,6 +23,8 @@ from regrax.backend.arrays import (
     with_slice,
 )
 from regrax.backend.control import precisely, repeat
+from regrax.backend.placement import free_axes
+from regrax.backend.profile import profile_of
 from regrax.backend.varying import varying
 
 _WIDEST_UNCUT = 36
@@ -122,7 +125,7 @@ def _sweep_lanes(grams: Array, floors: Array) -> Array:
         pivot = entry_at(row, j)
         usable = pivot > entry_at(floors, j)
         ratios = row * where(usable, 1 / where(usable, pivot, 1), 0)
-        if pivot.size > 1:
+        if pivot.size != 1:
             # XLA would work these out again for every entry of the tableau.
             ratios, factors = barrier((ratios, factors))
         reduced = where((position == j)[:, None], ratios, tableau - factors[:, None] * ratios)
@@ -133,11 +136,11 @@ def _sweep_lanes(grams: Array, floors: Array) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _sweep_batches(grams: Array, floors: Array) -> Array:
-    if 1 < grams.shape[-1] < len(grams) // 2:
+    lanes = grams.shape[-1]
+    if is_fixed(lanes) and 1 < lanes < len(grams) // 2:
         singly = jax.vmap(_sweep_lanes, -2, -2)
         return singly(grams[..., None], floors[..., None])[..., 0]
-    lanes = grams.shape[-1]
-    if lanes % 128:
+    if not is_fixed(lanes) or lanes % 128 or profile_of().launches_kernels:
         return _sweep_lanes(grams, floors)
     # Entries this far apart would compete for the same few lines of the cache.
     longer = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 8)]) for x in (grams, floors))
@@ -147,6 +150,10 @@ def _sweep_batches(grams: Array, floors: Array) -> Array:
 @_sweep_batches.def_vmap
 @precisely
 def _more_lanes(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    if any(map(free_axes, arrays)):
+        # The batch may be sharded, and joining it to the lanes would move it.
+        return jax.vmap(_sweep_lanes, [0 if x else None for x in batched])(*arrays), True
+
     def joined(array: Array, is_batched: bool) -> Array:
         array = jnp.moveaxis(array if is_batched else lax.broadcast(array, (size,)), 0, -2)
         return array.reshape(*array.shape[:-2], -1)

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Array, looked_up, namespace
+from regrax.backend.arrays import LONGEST_RUN, Array, is_fixed, looked_up, namespace
 from regrax.backend.control import precisely
 from regrax.backend.varying import varying_like
 
@@ -33,16 +34,48 @@ def transformed(columns: Array, transform: Array) -> Array:
     return result
 
 
-def products(left: Array, right: Array) -> Array:
-    """Sums over rows of products of columns: (a, n) and (b, n) give (a, b)."""
+def products(left: Array, right: Array, axis: int = 1) -> Array:
+    """Sums over rows of products of columns: (a, n) and (b, n) give (a, b).
+
+    With `axis` 0 the second is (n, b).
+    """
+    n = left.shape[1]
     if namespace(left, right) is np:
-        slabs = _slabs(left.shape[1], len(left) * len(right))
+        right = right if axis else right.T
+        slabs = _slabs(n, len(left) * len(right))
         return functools.reduce(np.add, [left[:, rows] @ right[:, rows].T for rows in slabs])
-    return jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())))
+    if left.dtype.itemsize == 8 or not is_fixed(n) or n < 4 * LONGEST_RUN:
+        return jax.lax.dot_general(left, right, (((1,), (axis,)), ((), ())))
+    # A library's product may be one running sum, so this is one for each run of rows.
+    left, right = (
+        jnp.pad(x, [(0, 0), (0, -n % LONGEST_RUN)]).reshape(x.shape[0], -1, LONGEST_RUN)
+        for x in (left, right if axis else right.T)
+    )
+    return jax.lax.dot_general(left, right, (((2,), (2,)), ((1,), (1,)))).sum(axis=0)
 
 
 def gram_of(columns: Array, weights: Array = None) -> Array:
+    if namespace(columns, weights) is np:
+        return _gram(columns, weights)
+    return _differentiable_gram(columns, weights)
+
+
+def _gram(columns: Array, weights: Array) -> Array:
     return products(columns if weights is None else columns * weights, columns)
+
+
+_differentiable_gram = jax.custom_jvp(_gram)
+
+
+@_differentiable_gram.defjvp
+@precisely
+def _gram_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """By symmetry, one product does for both factors and the weights."""
+    (columns, weights), (moved, reweighted) = primals, tangents
+    if weights is not None:
+        moved = moved * weights + columns * (reweighted / 2)
+    half = products(moved, columns)
+    return _differentiable_gram(*primals), half + half.T
 
 
 def bordered_gram(columns: Array, z: Array, weights: Array) -> tuple[Array, Array, Array]:

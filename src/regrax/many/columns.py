@@ -24,12 +24,12 @@ from regrax.backend.arrays import (
     static,
     where,
 )
+from regrax.backend.profile import profile_of
 from regrax.fit.moments import ResponseMoments, Scaling, Tally
 from regrax.fit.rows import Model, Rows
 from regrax.linalg.products import products
 from regrax.runtime.feeding import along_last_axis
 from regrax.runtime.mapping import map_chunks, map_items
-from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import portable
 from regrax.runtime.reducing import sum_chunks
 from regrax.runtime.work import Schedule, Work, bytes_per_item, round_up
@@ -71,11 +71,11 @@ class Features(NamedTuple):
         common = Rows(None, None, rows.weights, rows.frequencies, rows.keep)
         xp, n = namespace(columns), columns.shape[1]
         count = min(_ANCHORS, n if pairs is not None else 1 + n // 32)
-        if not leaves(common):
-            return cls(common, columns, pairs, xp.arange(count) * (n // count))
-        ranks = xp.cumsum(common.keep if common.mass() is None else common.mass() > 0)
-        wanted = xp.arange(count) * (ranks[-1] // count)
-        return cls(common, columns, pairs, (ranks > wanted[:, None]).argmax(axis=1))
+        anchors = xp.arange(count) * (n // count)
+        if leaves(common):
+            counted = common.keep if common.mass() is None else common.mass() > 0
+            anchors = (counted & (xp.arange(n) >= anchors[:, None])).argmax(axis=1)
+        return cls(common, columns, pairs, anchors)
 
 
 class ColumnSums(NamedTuple):
@@ -190,7 +190,7 @@ def _tile_sums(fresh: Array, tile: Tree, shift: Array, layout: Layout, model: Mo
 
     def times(shared: Array, values: Array) -> Array:
         # Left to itself, XLA would swap the factors to save the transpose, and take twice as long.
-        return barrier(products(shared, values) if axis else shared @ values).T
+        return barrier(products(shared, values, axis)).T
 
     scaling = Scaling(None, xp.expand_dims(shift, axis))
     z = rows.target(scaling.y_shift, model)

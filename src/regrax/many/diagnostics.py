@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from regrax.backend.arrays import Array, Constant, Tree
+from regrax.backend.profile import is_resident
 from regrax.fit.rows import Data
 from regrax.fit.solve import Solution
 from regrax.inference.covariance import Method
@@ -33,6 +34,9 @@ def influence_of(data: Data, solution: Solution, method: Method, wanted: Constan
 def tests_of(data: Data, solution: Solution, method: Method, battery: Battery) -> Diagnosed:
     fitted, fit = Fitted.of(solution, method.model), conclude(data, solution, method)
     work = row_work(data.rows)
+    if "white" in battery.tests and is_resident(data):
+        # Its products of all pairs of columns would fill the device.
+        work = work._replace(item_bytes=work.item_bytes * (1 + data.rows.X.shape[1] // 2))
     centre = None if method.model.intercept else Centre.of(solution.design, method.model)
     shared = fitted, centre, fit, battery
     sums = sum_chunks(residual_sums, work, data.rows, *shared, halo=battery.reach)

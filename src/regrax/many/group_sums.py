@@ -10,6 +10,7 @@ from jax import lax
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace, updated, where
 from regrax.backend.control import scan
+from regrax.backend.profile import profile_of
 from regrax.fit.moments import JointSums, Scaling, joint_columns, row_tallies
 from regrax.fit.rows import Data, Model, Origins, Rows
 from regrax.fit.solve import summed_solution
@@ -71,7 +72,7 @@ def _group_sums(
 ) -> tuple[Array, Array]:
     items = (items[0].keeping(fresh), items[1])
     n = len(items[1])
-    size = min(n, _ROWS_AT_ONCE)
+    size = n if profile_of().launches_kernels else min(n, _ROWS_AT_ONCE)
 
     def terms(start: Array) -> tuple[Array, tuple[Array, Array]]:
         first = jnp.minimum(start, n - size)

@@ -11,6 +11,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Tree, namespace, segment_sum, updated
 from regrax.backend.control import with_derivative
+from regrax.backend.placement import is_traced
 from regrax.fit.rows import Data, Origins, Rows
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Method
@@ -18,7 +19,6 @@ from regrax.many.group_sums import can_be_summed, summed_attempts
 from regrax.many.stacked import fit_stacked
 from regrax.runtime.batching import Batched
 from regrax.runtime.fallback import fallback
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
 from regrax.runtime.work import Cover, Schedule, round_up
 
@@ -27,7 +27,7 @@ _SLAB_BYTES = 1 << 24
 
 
 def fit_groups(
-    data: Data, codes: Array, count: int, method: Method, schedule: Schedule
+    data: Data, method: Method, schedule: Schedule, *, codes: Array, count: int
 ) -> Estimate:
     """`codes`, on the host, give each row's group; every group has a row."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from regrax.backend.arrays import Array, Attempt, Tree, leaves, namespace
+from regrax.backend.arrays import Array, Attempt, Tree, is_fixed, leaves, namespace
 from regrax.backend.control import with_derivative
 from regrax.fit.geometry import Geometry
 from regrax.fit.moments import Tally
@@ -71,6 +71,8 @@ def fit_outcomes(
 def _split(data: Data, skips_nan: bool) -> _Outcomes | None:
     """None unless the models share X, and what they share is small enough to keep."""
     batch, rows = Batched(data, data.ranks()), data.rows
+    if not is_fixed(*rows.y.shape):
+        return None
     if (rows.X.ndim, rows.y.ndim) != (2, 2) or batch.shape() != (len(rows.y),) or len(rows.y) == 1:
         return None
     own, common = (jax.tree.unflatten(jax.tree.structure(data), x) for x in batch.split())

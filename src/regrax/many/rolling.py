@@ -8,6 +8,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Attempt, Tree, namespace
 from regrax.backend.control import scan
+from regrax.backend.profile import profile_of
 from regrax.fit.factor import Factor, factor_solution, merged, small_factor
 from regrax.fit.moments import JointSums, Scaling, Tally, joint_columns, row_tallies
 from regrax.fit.rows import Data, Model, Rows
@@ -17,11 +18,10 @@ from regrax.inference.covariance import Dependence, Method
 from regrax.linalg.products import gram_of
 from regrax.many.models import ESTIMATE, attempt_fit, conclude, exact_fit
 from regrax.many.spans import Span, robust_attempt
-from regrax.many.windows import Windows
+from regrax.many.windows import Windows, added
 from regrax.runtime.batching import Batched, map_long_models
 from regrax.runtime.fallback import fallback, map_at, map_attempts
 from regrax.runtime.mapping import map_items
-from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import compiled, portable
 from regrax.runtime.work import Schedule, Work, bytes_per_item
 
@@ -110,13 +110,9 @@ def _tile_factors(tile: Array, rows: Rows, windows: Windows, model: Model) -> li
     return [small_factor(part, model) for part in windows.parts(rows, tile.astype(np.int32))]
 
 
-def _add(first: Tree, second: Tree) -> Tree:
-    return jax.tree.map(jnp.add, first, second)
-
-
 @compiled
 def _summed_bases(parts: list[JointSums], windows: Windows) -> JointSums:
-    return windows.bases(parts, _add)
+    return windows.bases(parts)
 
 
 @compiled
@@ -133,7 +129,7 @@ def _window_sums(span: Span, base: JointSums, model: Model) -> JointSums:
         return part.weigh(columns).T, columns.T, row_tallies(part, model)
 
     def grown(total: JointSums, row: tuple[Array, Array, Array]) -> JointSums:
-        return _add(total, JointSums(row[0][:, None] * row[1], row[2]))
+        return added(total, JointSums(row[0][:, None] * row[1], row[2]))
 
     entering = by_row(windows.entering(rows, tile))
     sums = scan(lambda total, row: (grown(total, row),) * 2, base, entering)[1]
@@ -141,7 +137,7 @@ def _window_sums(span: Span, base: JointSums, model: Model) -> JointSums:
         return sums
     empty, leaving = jax.tree.map(jnp.zeros_like, base), by_row(windows.leaving(rows, tile))
     later = scan(lambda total, row: (grown(total, row), total), empty, leaving, reverse=True)[1]
-    return _add(sums, later)
+    return added(sums, later)
 
 
 def _tile_attempts(

@@ -36,7 +36,7 @@ from regrax.linalg.products import gram_of, outer_products, symmetric
 from regrax.many.columns import ColumnSums, Features, Layout, Sheet, map_columns
 from regrax.many.models import attempt_fit, conclude, exact_fit, solve
 from regrax.runtime.fallback import fallback, map_at, map_attempts
-from regrax.runtime.feeding import along_last_axis
+from regrax.runtime.feeding import Transposed, along_last_axis
 from regrax.runtime.mapping import map_chunks
 from regrax.runtime.programs import driver, portable
 from regrax.runtime.reducing import row_work, sum_rows
@@ -116,7 +116,7 @@ def _straightened(gram: Array, floor: float) -> tuple[Elimination, Array]:
 
 @driver
 def fit_scan(
-    candidates: Array,
+    columns: Transposed,
     rows: Rows,
     projection: Projection,
     method: Method,
@@ -124,10 +124,11 @@ def fit_scan(
     *,
     gaps: bool,
 ) -> CandidateTests:
-    """`candidates` are (n, m), in any real type. With `gaps`, each leaves out its own NaNs.
+    """The candidates are (n, m), in any real type. With `gaps`, each leaves out its own NaNs.
 
     `method` is for the covariates followed by one candidate.
     """
+    candidates = columns.array
     (n, m), (features, null) = candidates.shape, projection
     work = Work(m, 2 * n * bytes_per_item(rows), schedule, portable=True)
     arguments = along_last_axis(candidates), rows, method, Constant(gaps)
@@ -138,9 +139,9 @@ def fit_scan(
     features = _paired(features) if paired else features
     sheet = Sheet(features, Layout.of(candidates.T, paired), method.model)
     size = 8 * (4 * (q + 1) ** 2 if paired else q + 16)
-    columns, shared = Rows(None, candidates.T), (null, method.model)
+    own, shared = Rows(None, candidates.T), (null, method.model)
     attempts = map_columns(
-        _from_sums, columns, None, sheet, *shared, schedule=schedule, finish_bytes=size
+        _from_sums, own, None, sheet, *shared, schedule=schedule, finish_bytes=size
     )
     return fallback(attempts, lambda at: map_at(at, _exact_with, work, *arguments))
 

@@ -24,13 +24,13 @@ from regrax.backend.arrays import (
     where,
 )
 from regrax.backend.control import repeat
+from regrax.backend.placement import is_traced
 from regrax.fit.design import is_moderate, tolerated_amplification
 from regrax.fit.factor import Factor, factor_columns
 from regrax.fit.rows import Model, Origins
 from regrax.fit.summary import Summary
 from regrax.linalg.products import gram_of
 from regrax.runtime.mapping import map_chunks
-from regrax.runtime.placement import is_traced
 from regrax.runtime.work import Work
 
 _FEWEST_LANES = 16

@@ -7,6 +7,7 @@ and the end of the tile one window back, the *leaving* rows. So a window's sums 
 and nothing else, at a cost that is the same for every length.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -88,8 +89,12 @@ class Windows:
         sides = [self.entering] if self.expands else [self.entering, self.leaving, self.between]
         return [side(rows, tile) for side in sides]
 
-    def bases(self, parts: list[Tree], join: Callable[[Tree, Tree], Tree]) -> Tree:
-        """Each tile's base, from summaries of all `parts` that `join` merges; zeros are empty."""
+    def bases(self, parts: list[Tree], join: Callable[[Tree, Tree], Tree] | None = None) -> Tree:
+        """Each tile's base, from summaries of all `parts`, which add up unless `join` merges them.
+
+        Zeros are empty.
+        """
+        before = _sums_before if join is None else functools.partial(_totals_before, join)
 
         def by_place(leaf: Array) -> Array:
             return leaf.reshape(self.blocks, self.tiles_per_block, *leaf.shape[1:]).swapaxes(0, 1)
@@ -97,10 +102,10 @@ class Windows:
         entering, *others = jax.tree.map(by_place, parts)
         empty = jax.tree.map(lambda x: jnp.zeros_like(x[0]), entering)
         start = jax.tree.map(lambda x: x[0], others[1]) if others else empty
-        bases = _totals_before(join, start, entering)
+        bases = before(start, entering)
         if others:
-            later = _reversed(_totals_before(join, empty, _reversed(others[0])))
-            bases = jax.vmap(jax.vmap(join))(later, bases)
+            later = _reversed(before(empty, _reversed(others[0])))
+            bases = jax.vmap(jax.vmap(join or added))(later, bases)
         return jax.tree.map(
             lambda x: x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: self.tiles],
             bases,
@@ -122,6 +127,15 @@ class Windows:
 
 def _reversed(items: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[::-1], items)
+
+
+def added(first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def _sums_before(start: Tree, items: Tree) -> Tree:
+    """XLA makes a prefix sum a tree of short ones, which keeps its rounding small."""
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]).cumsum(0), start, items)
 
 
 def _totals_before(join: Callable[[Tree, Tree], Tree], start: Tree, items: Tree) -> Tree:

@@ -19,6 +19,7 @@ from regrax.backend.arrays import (
     where,
 )
 from regrax.backend.control import scan
+from regrax.backend.profile import profile_of
 from regrax.fit.rows import Rows
 from regrax.inference.clustered import Clustered, ClusterSums
 from regrax.inference.covariance import Covariance, Dependence
@@ -151,6 +152,9 @@ class Blocks(Scheme):
         by_block = Clustered("CR0", (self._most_blocks,))
         return by_block if covariance.dependence is Dependence.TIME else covariance
 
+    def scores_width(self, n: int, p: int) -> int:
+        return n * p // 2
+
     def written_out(
         self, rows: Rows, plan: Array, key: Array, index: Array, real: Any
     ) -> WrittenOut:
@@ -191,8 +195,9 @@ def _geometric(survival: Array, key: Array, index: Array, count: int) -> Array:
         return (lengths + reached * worth, jnp.where(reached, further, chances)), None
 
     start = jnp.ones(count, np.int32), jnp.full(count, 2**32 - 1, np.uint32)
+    unroll = profile_of().launches_kernels
     worths = 2 ** np.arange(len(survival), dtype=np.int32)
-    return scan(try_digit, start, (survival, worths), reverse=True)[0][0]
+    return scan(try_digit, start, (survival, worths), reverse=True, unroll=unroll)[0][0]
 
 
 def automatic_length(series: Array, stationary: bool) -> Array:

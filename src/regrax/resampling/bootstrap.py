@@ -55,6 +55,8 @@ class Job:
     def work(self, count: int, n: int, k: int, schedule: Schedule) -> Work:
         p, covariance = k + 1, self.covariance
         width = max(self.scheme.width(n, p), covariance.resample_width(n, p) if covariance else 0)
+        if covariance is not None and not self.reads_rows:
+            width = max(width, self.scheme.scores_width(n, p))
         own_products = temporary_width(p + 1, n) * self.reads_rows
         size = (width + own_products + 3 * (p + 1) ** 2) * self.method.model.real.itemsize
         step = 1 if temporary_width(p + 1, n) else _EFFICIENT_STEP
@@ -246,22 +248,26 @@ def _padded_values(
     if not job.scheme.can_lose_rank:
         return attempts.result
 
-    def as_singular(indices: Array, no_outliers: Array) -> Attempt:
-        values, sound = map_at(indices, _singular_attempt, work, None, *shared)
-        return Attempt(values, sound & no_outliers)
+    row_bytes = n * sample.joint.dtype.itemsize
+
+    def from_rows(indices: Array, data: Data) -> Value:
+        refits = Work(count, 2 * (k + 1) * row_bytes, open_ended=True)
+        return map_at(indices, _from_rows, refits, None, data, *shared)
+
+    def as_singular(indices: Array, data: Data, no_outliers: Array) -> Value:
+        # This looks at every row, as the jackknife's first attempt does not.
+        checks = work._replace(item_bytes=max(work.item_bytes, row_bytes))
+        values, sound = map_at(indices, _singular_attempt, checks, None, *shared)
+        attempt = Attempt(values, sound & no_outliers)
+        return fallback(attempt, lambda at: from_rows(indices[at], data))
+
+    def with_outliers() -> tuple[Data, Array]:
+        data = like_sample()
+        return data, portable(has_no_outliers)(data.rows, sample)
 
     if job.scheme.draws_counts and job.statistic is None and job.method.model.real == np.float64:
-        attempts = fallback(
-            Attempt(attempts, attempts.trusted),
-            as_singular,
-            lambda: (portable(has_no_outliers)(like_sample().rows, sample),),
-        )
-    refits = Work(count, 2 * n * (k + 1) * sample.joint.dtype.itemsize, open_ended=True)
-    return fallback(
-        attempts,
-        lambda indices, data: map_at(indices, _from_rows, refits, None, data, *shared),
-        lambda: (like_sample(),),
-    )
+        return fallback(attempts, as_singular, with_outliers)
+    return fallback(attempts, from_rows, lambda: (like_sample(),))
 
 
 def _leave_one_out(data: Data, original: _Original, count: int, schedule: Schedule) -> Value:

@@ -17,6 +17,7 @@ from regrax.backend.arrays import (
     Array,
     Tree,
     blank,
+    by_precision,
     divide,
     length_of,
     namespace,
@@ -24,7 +25,7 @@ from regrax.backend.arrays import (
     special,
     split_length,
 )
-from regrax.runtime.placement import holds_jax
+from regrax.backend.placement import holds_jax
 from regrax.runtime.programs import portable
 
 KINDS = ("percentile", "basic", "normal", "bca", "studentized")
@@ -155,9 +156,12 @@ def _pivots(replicates: Replicates, estimate: Array) -> Array:
 
 
 def _share_below(replicates: Replicates) -> Array:
-    values, estimate = replicates.values, replicates.estimate[..., None]
-    below = (values < estimate).sum(axis=-1) + (values <= estimate).sum(axis=-1)
-    return divide(below.astype(values.dtype), 2 * _count(values))
+    """Ties count half. A resample that repeats the sample ties with it, but for rounding."""
+    errors = replicates.values - replicates.estimate[..., None]
+    sizes = namespace(errors).where(abs(errors) < math.inf, abs(errors), 0)
+    tie = by_precision(errors, double=1e-10, single=1e-5) * sizes.mean(axis=-1, keepdims=True)
+    below = (errors < -tie).sum(axis=-1) + (errors <= tie).sum(axis=-1)
+    return divide(below.astype(errors.dtype), 2 * _count(errors))
 
 
 def _needs_fallback(replicates: Replicates) -> Array:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, where
+from regrax.backend.placement import holds_jax
 from regrax.fit.rows import Data
 from regrax.resampling.sample import Sample
-from regrax.runtime.placement import holds_jax
 from regrax.runtime.work import round_up
 
 # More draws than this take long enough for the waste to matter beside the compilation.

@@ -24,6 +24,7 @@ from regrax.backend.arrays import (
     where,
 )
 from regrax.backend.control import scan
+from regrax.backend.profile import profile_of
 from regrax.fit.rows import Data, Model
 from regrax.fit.solve import Solution
 from regrax.fit.summary import geometry_of
@@ -36,7 +37,6 @@ from regrax.resampling.multipliers import multipliers
 from regrax.resampling.p_values import extremity, p_value
 from regrax.resampling.padding import padded, padded_shape
 from regrax.runtime.mapping import map_chunks
-from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import portable
 from regrax.runtime.work import Schedule, Work, bucket
 

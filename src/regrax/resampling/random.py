@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array
-from regrax.runtime.profile import profile_of
+from regrax.backend.profile import profile_of
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 # Up to here one word favours no value by more than 1 part in 4096.

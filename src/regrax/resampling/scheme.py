@@ -84,6 +84,10 @@ class Scheme(abc.ABC):
         """How many numbers one resample holds at a time."""
         return n
 
+    def scores_width(self, n: int, p: int) -> int:
+        """The same, while it finds the scores of its clusters."""
+        return 0
+
 
 def cluster_grams(sample: Sample, codes: Array, size: int) -> Array:
     """(size, p + 1, p + 1): each cluster's share of the Gram matrix of `sample.joint`."""

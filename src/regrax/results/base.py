@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, namespace
+from regrax.backend.placement import fetched, holds_jax, is_traced, unguarded
 from regrax.inputs import checks
 from regrax.inputs.extras import require
 from regrax.inputs.precision import computed
 from regrax.results import tails
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
 from regrax.storage.files import Stored
 
@@ -65,23 +65,17 @@ class Result(Stored):
         """Pick models from a batch, as from an array of `shape`."""
         len(self)
         if not is_traced(index):
-            index = jax.tree.map(lambda i: np.asarray(i) if hasattr(i, "devices") else i, index)
+            index = jax.tree.map(lambda i: fetched(i) if hasattr(i, "devices") else i, index)
             # NumPy checks the bounds, which JAX would clamp.
             np.broadcast_to(False, self.shape)[index]
         parts = index if isinstance(index, tuple) else (index,)
         parts = tuple(np.asarray(part) if isinstance(part, list) else part for part in parts)
-        xp, depth = namespace(self._arrays), len(self.shape)
-
-        def pick(leaf: Array) -> Array:
-            leaf = jax.numpy.asarray(leaf) if xp is np and is_traced(parts) else leaf
-            return leaf[parts + (slice(None),) * (leaf.ndim - depth)]
-
-        return type(self)(jax.tree.map(pick, self._arrays), self.labels)
+        return type(self)(_picked(self._arrays, parts, len(self.shape)), self.labels)
 
     def _on_host(self) -> Self:
         if is_traced(self._arrays):
             raise TypeError("A report needs concrete values; return the result from the trace.")
-        return type(self)(jax.tree.map(lambda x: np.asarray(x)[()], self._arrays), self.labels)
+        return type(self)(jax.tree.map(fetched, self._arrays), self.labels)
 
     def _repr_html_(self) -> str | None:
         return None if is_traced(self._arrays) else self.summary().to_html()  # type: ignore[attr-defined]
@@ -98,9 +92,23 @@ class Result(Stored):
             return f"{type(self).__name__}(traced)"
         with np.printoptions(precision=4, threshold=12, edgeitems=3, linewidth=200):
             described = f"shape={self.shape}" if self.shape else self._describe()
-        flagged = np.count_nonzero(np.asarray(self.status))
+        flagged = np.count_nonzero(fetched(self.status))
         trouble = f", flagged={flagged}" if self.shape else f", status={self.status}"
         return f"{type(self).__name__}({described}{trouble if flagged else ''})"
+
+
+def _picked(arrays: Tree, parts: tuple[Any, ...], depth: int) -> Tree:
+    def pick(leaf: Array) -> Array:
+        index = parts + (slice(None),) * (leaf.ndim - depth)
+        if not holds_jax(leaf) and not is_traced(parts):
+            return leaf[index]
+        # Explicit axes have to be told where the picked models go: to every device.
+        layout = jax.typeof(leaf).sharding
+        whole = layout.update(spec=jax.P()) if any(layout.spec) else None
+        return jax.numpy.asarray(leaf).at[index].get(out_sharding=whole)
+
+    with unguarded():
+        return jax.tree.map(pick, arrays)
 
 
 def read_only(value: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, blank
+from regrax.backend.placement import is_traced
 from regrax.fit.geometry import covariance_matrix
 from regrax.fit.statistics import Estimate
 from regrax.inference.collinearity import collinearity, condition_number
@@ -19,7 +20,6 @@ from regrax.results import hypotheses, prediction, tails
 from regrax.results.base import Result, around, field, read_only, tidy_frame
 from regrax.results.names import Names
 from regrax.runtime.batching import Batched
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
 
 

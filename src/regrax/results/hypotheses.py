@@ -1,5 +1,6 @@
 """Tests and derived quantities of a fit, and the results that hold them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Constant, blank, divide, namespace
 from regrax.backend.control import precisely
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.statistics import Estimate
-from regrax.fit.status import FATAL, has
+from regrax.fit.status import Status
 from regrax.inference import hypotheses
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
@@ -19,8 +21,8 @@ from regrax.report.tables import Report, table
 from regrax.results import tails
 from regrax.results.base import Result, around, cell_names, field, tidy_frame
 from regrax.runtime.batching import Batched, map_models
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import compiled, portable
+from regrax.runtime.sharding import on_shards
 
 
 class Test(Result):
@@ -154,7 +156,7 @@ def _ratio(values: Array, sizes: Array) -> Array:
 
 def of_each(kernel: Callable[..., Any], batch: Batched, *shared: Any) -> Any:
     """`kernel(model, *shared)` over a batch, in its precision."""
-    return Precision.of(batch.tree).run(map_models, portable(kernel), batch, *shared)
+    return Precision.of(batch.tree).run(on_shards, map_models, portable(kernel), batch, *shared)
 
 
 def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> Test:
@@ -164,7 +166,7 @@ def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> 
         raise ValueError(f"values has shape {values.shape}, but there are {q} restrictions.")
     values = namespace(values).broadcast_to(values, (*values.shape[:-1], q))
     for name, given in (("restrictions", matrix), ("values", values)):
-        if not is_traced(given) and not np.isfinite(np.asarray(given)).all():
+        if not is_traced(given) and not np.isfinite(fetched(given)).all():
             raise ValueError(f"{name} must be finite.")
     checks.broadcasts(
         "restrictions and values", fit.status.shape, matrix.shape[:-2], values.shape[:-1]
@@ -214,15 +216,17 @@ def nested_test(restricted: Estimate, full: Estimate) -> Test:
         raise ValueError("f_test assumes classical errors. With a robust cov use fit.wald_test.")
     checks.broadcasts("the restricted fits", full.status.shape, restricted.status.shape)
     result = computed(portable(hypotheses.nested), restricted, full)
-    if not is_traced(result) and result.status.ndim == 0 and not has(result.status, FATAL):
-        if restricted.nobs != full.nobs:
+    single = not is_traced(result) and result.status.ndim == 0
+    if single and fetched(result.status) == Status.UNDEFINED_F:
+        first, second, df, sigma = map(fetched, (restricted.nobs, full.nobs, result.df, full.sigma))
+        if first != second:
             raise ValueError(
-                f"The fits use {restricted.nobs} and {full.nobs} observations, but nested models "
-                "must use the same rows."
+                f"The fits use {first} and {second} observations, but nested models must use the "
+                "same rows."
             )
-        if result.df <= 0:
+        if df <= 0:
             raise ValueError("The restricted fit comes first, and must have the lower rank.")
-        if result.status and full.sigma > 0:
+        if sigma > 0:
             raise ValueError("The fits are not nested: their y, weights or columns differ.")
     checks.warn_about(result.status)
     return Test(result, "F test of nested models")
@@ -230,11 +234,17 @@ def nested_test(restricted: Estimate, full: Estimate) -> Test:
 
 def delta(fit: Estimate, function: Callable[[Array], Array]) -> Derived:
     # Only a jitted function is known to want the values that it closes over captured.
-    derive = _compiled_delta if isinstance(function, _JITTED) else precisely(hypotheses.delta)
-    result = Precision.of(fit).run(derive, fit, Constant(function))
+    own = function if isinstance(function, _JITTED) else functools.partial(function)
+    result = Precision.of(fit).run(
+        on_shards, _delta, Batched.of(fit, fit.status.ndim), Constant(own)
+    )
     checks.warn_about(result.status)
     return Derived(result, None)
 
 
 _JITTED = type(jax.jit(abs))
-_compiled_delta = compiled(hypotheses.delta)
+
+
+def _delta(fits: Batched, function: Constant) -> hypotheses.Combination:
+    wrap = compiled if isinstance(function.value, _JITTED) else precisely
+    return wrap(hypotheses.delta)(fits.tree, function)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from regrax.backend.arrays import Array, static
+from regrax.backend.placement import is_traced
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
-from regrax.runtime.placement import is_traced
 
 
 class Names:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.backend.arrays import Array, blank, namespace, root
+from regrax.backend.placement import is_traced
 from regrax.fit.statistics import Estimate
 from regrax.inference.hypotheses import Combination
 from regrax.inputs import checks
@@ -16,7 +17,6 @@ from regrax.many.predictions import predictions
 from regrax.report.common import batch_title, interval_columns, rows_table, status_notes
 from regrax.report.tables import Report
 from regrax.results.base import Result, around, field, tidy_frame
-from regrax.runtime.placement import is_traced
 from regrax.runtime.programs import portable
 
 

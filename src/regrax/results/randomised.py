@@ -19,6 +19,7 @@ from regrax.report.tables import Report
 from regrax.resampling.wild_test import invert
 from regrax.results.base import Result, field, tidy_frame
 from regrax.runtime.batching import Batched, map_models
+from regrax.runtime.sharding import on_shards
 
 
 @static
@@ -54,7 +55,7 @@ class WildTest(Result):
         clusters, p = self._arrays.forms.response.shape[-2:]
         size = job.count * job.work(clusters, p, 8).item_bytes
         precision = Precision.of((self._arrays, level))
-        return precision.run(map_models, invert, batch, level, job, model_bytes=size)
+        return precision.run(on_shards, map_models, invert, batch, level, job, model_bytes=size)
 
     def _columns(self, level: float, shown: float | None) -> dict[str, Array]:
         host = self._on_host()

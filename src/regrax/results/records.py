@@ -5,6 +5,10 @@ is stored under its own name. A new one needs a default, and renaming or removin
 format, to which `storage.state.restore` converts the older ones.
 """
 
+from typing import Any
+
+import jax
+
 from regrax.backend import arrays
 from regrax.fit import factor, geometry, moments, rows, statistics
 from regrax.inference import hypotheses as tests
@@ -39,6 +43,7 @@ from regrax.results import (
 )
 from regrax.simulation.moments import Moments
 from regrax.storage.records import register
+from regrax.storage.state import from_text, to_text
 
 _CLASSES: dict[str, type] = {
     "anova": hypotheses.Anova,
@@ -110,3 +115,21 @@ _CLASSES: dict[str, type] = {
 _BY_ROW = {f"{name}_scheme": x.scheme for name, x in NAMED.items() if isinstance(x, ByRow)}
 
 register(_CLASSES | _BY_ROW)
+
+
+def _register_for_export(name: str, cls: Any) -> None:
+    """Lets `jax.export` serialise a function that takes or returns results."""
+    name = f"regrax.{name}"
+    if issubclass(cls, tuple):
+        jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    elif jax.tree_util.is_tree_node(cls):
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=name,
+            serialize_auxdata=lambda labels: to_text(labels).encode(),
+            deserialize_auxdata=lambda text: from_text(text.decode()),
+        )
+
+
+for _name, _class in (_CLASSES | _BY_ROW).items():
+    _register_for_export(_name, _class)

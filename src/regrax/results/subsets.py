@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from regrax.backend.arrays import Array, namespace
+from regrax.backend.placement import is_traced
 from regrax.fit.rows import Model
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Method
@@ -15,7 +16,6 @@ from regrax.many.subsets import Source, fit_subsets, included_terms
 from regrax.results.base import field
 from regrax.results.fit import Fit
 from regrax.runtime.batching import unflatten_batch
-from regrax.runtime.placement import is_traced
 from regrax.runtime.work import Schedule
 
 

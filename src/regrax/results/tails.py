@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, blank, by_precision, special
+from regrax.backend.placement import holds_jax, is_traced
 from regrax.inference import fisher_z
 from regrax.inputs.precision import Precision
 from regrax.results.log_tail import log_two_sided
-from regrax.runtime.placement import holds_jax, is_traced
 from regrax.runtime.programs import portable
 
 

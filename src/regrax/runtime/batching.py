@@ -6,14 +6,21 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from regrax.backend.arrays import Array, Attempt, Constant, Tree, leaves, namespace
+from regrax.backend.arrays import (
+    Array,
+    Attempt,
+    Constant,
+    Tree,
+    broadcast_shape,
+    leaves,
+    namespace,
+)
 from regrax.backend.control import stacked
+from regrax.backend.placement import is_traced
 from regrax.runtime.fallback import map_attempts
 from regrax.runtime.mapping import map_items
-from regrax.runtime.placement import is_traced
-from regrax.runtime.programs import driver, portable
+from regrax.runtime.programs import long_driver, portable
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.work import Schedule, Work, fits_one_block
 
@@ -41,7 +48,7 @@ class Batched(NamedTuple):
 
     def shape(self) -> Shape:
         shapes = self.shapes()
-        return np.broadcast_shapes(*shapes) if any(shapes) else ()
+        return broadcast_shape(*shapes) if any(shapes) else ()
 
     def model_bytes(self) -> int:
         pairs = zip(leaves(self.tree), self.ranks, strict=True)
@@ -76,7 +83,7 @@ def map_models(
     Small models are vectorised. If there is a `quick` kernel they try that first, and `function`
     must be in the array namespace. A large model runs by itself, and cuts up its own work.
     """
-    shape, size = batch.shape(), model_bytes or batch.model_bytes()
+    shape, size = batch.shape(), batch.model_bytes() if model_bytes is None else model_bytes
     small = schedule.mesh is not None or fits_one_block((batch.tree, shared), size)
     if math.prod(shape) == 1 or not small:
         return _one_by_one(function, batch, shared, schedule.progress)
@@ -115,8 +122,8 @@ def map_long_models(
     The mesh and the progress bar serve either the batch or the work within each model.
     """
     count, arrays = math.prod(batch.shape()), (batch.tree, shared)
-    worth_compiling = count > _MOST_ONE_BY_ONE or schedule.mesh is not None or is_traced(arrays)
-    if count > 1 and worth_compiling and fits_one_block(arrays, model_bytes):
+    worth_compiling = is_traced(arrays) or count > _MOST_ONE_BY_ONE or schedule.mesh is not None
+    if count != 1 and worth_compiling and fits_one_block(arrays, model_bytes):
         outer = Schedule(None, schedule.mesh, schedule.progress)
         return map_models(
             function,
@@ -129,7 +136,7 @@ def map_long_models(
     return _one_by_one(function, batch, (*shared, schedule), None)
 
 
-@driver
+@long_driver
 def _alone(model: Tree, shared: Tree, *, function: Callable[..., Tree]) -> Tree:
     return function(model, *shared)
 

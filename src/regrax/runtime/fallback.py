@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Array, Attempt, Tree, namespace
+from regrax.backend.arrays import Array, Attempt, Tree, is_fixed, namespace
 from regrax.backend.control import when
+from regrax.backend.placement import fetched, is_traced
+from regrax.backend.profile import profile_of
 from regrax.runtime.feeding import taken
 from regrax.runtime.mapping import Results, map_items
-from regrax.runtime.placement import is_traced
-from regrax.runtime.profile import profile_of
 from regrax.runtime.programs import portable
 from regrax.runtime.work import Schedule, Work, bucket, bytes_per_item, round_up
 
@@ -40,7 +40,7 @@ def fallback(
     """
     result, trusted = attempt
     if not is_traced(trusted):
-        trusted = np.asarray(trusted)
+        trusted = fetched(trusted)
     if trusted.ndim == 0:
         return when(~trusted, lambda: redo(*prepare()), result)
     if is_traced(trusted) and concrete:
@@ -55,8 +55,10 @@ def fallback(
 
 def _revisited(attempt: Attempt, redo: Callable[..., Tree], prepared: tuple[Tree, ...]) -> Tree:
     """Untrusted items are sorted to the front, so that the cost follows their number."""
-    (result, trusted), count = attempt, len(attempt.trusted)
-    size = min(count, max(_FEWEST_TOGETHER, -(-count // _MOST_GROUPS)))
+    (result, trusted), count = attempt, attempt.trusted.shape[0]
+    size = _MOST_GROUPS
+    if is_fixed(count):
+        size = min(count, max(_FEWEST_TOGETHER, -(-count // _MOST_GROUPS)))
     order = jnp.argsort(trusted).astype(np.int32)
 
     # Without this, a derivative would keep room for the temporaries of every group.
@@ -66,7 +68,8 @@ def _revisited(attempt: Attempt, redo: Callable[..., Tree], prepared: tuple[Tree
         new = when(~kept.all(), lambda: redo(positions, *prepared), old)
         return jax.vmap(lambda keep, *pair: jax.tree.map(_chooser(keep), *pair))(kept, old, new)
 
-    groups = jax.lax.map(group, jnp.pad(order, (0, -count % size), "edge").reshape(-1, size))
+    places = jnp.arange(-(-count // size))[:, None] * size + np.arange(size)
+    groups = jax.lax.map(group, order.take(places, mode="clip"))
     flat = jax.tree.map(lambda x: x.reshape(x.shape[0] * size, *x.shape[2:]), groups)
     return taken(flat, jnp.argsort(order))
 
@@ -102,8 +105,9 @@ def map_at(
     if few.suits_a_loop((positions, items, shared)):
         return map_items(function, few, at(indices), *shared)
     profile, efficient = profile_of(), max(work.efficient_step, _FEWEST_TOGETHER)
-    step = Work(0, work.item_bytes, efficient_step=efficient).step(profile)
-    step = min(step, bucket(work.count) if work.open_ended else work.count)
+    step = Work(count, work.item_bytes, efficient_step=efficient).step(profile)
+    if is_fixed(work.count):
+        step = min(step, bucket(work.count) if work.open_ended else work.count)
     some = Work(count, work.item_bytes, Schedule(step), steps_per_block=8)
     if is_traced((positions, items, shared)):
         return map_items(function, some, at(indices), *shared)

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, sliced
-from regrax.runtime.placement import holds_jax, is_traced
-from regrax.runtime.profile import Profile
+from regrax.backend.placement import holds_host, holds_jax, is_traced
+from regrax.backend.profile import Profile
 from regrax.runtime.programs import launch, portable
+from regrax.runtime.uploads import uploaded
 
 _STAGING_BYTES = 1 << 24
 _ALIGNMENT = 64
@@ -26,6 +27,10 @@ class Transposed(NamedTuple):
 
     def part(self, start: Array, length: int) -> Array:
         return sliced(self.array, start, length, self.array.ndim - 1).T
+
+    def in_pieces(self, count: int) -> "Transposed":
+        pieces = self.array.reshape(*self.array.shape[:-1], count, -1)
+        return Transposed(pieces.transpose(-2, *range(pieces.ndim - 2), -1))
 
 
 def along_last_axis(arrays: Tree) -> Tree:
@@ -48,9 +53,22 @@ def part_of(items: Tree, start: Array, length: int) -> Tree:
     def part(node: Tree) -> Array:
         if _is_wrapped(node):
             return node.part(start, length)
-        return node if len(node) == length else sliced(node, start, length)
+        return node if node.shape[0] == length else sliced(node, start, length)
 
     return jax.tree.map(part, items, is_leaf=_is_wrapped)
+
+
+def in_pieces(items: Tree, count: int) -> Tree:
+    """Equal runs of items, along a new first axis."""
+
+    def cut(node: Tree) -> Tree:
+        return (
+            node.in_pieces(count)
+            if _is_wrapped(node)
+            else node.reshape(count, len(node) // count, *node.shape[1:])
+        )
+
+    return jax.tree.map(cut, items, is_leaf=_is_wrapped)
 
 
 @portable
@@ -61,6 +79,19 @@ def taken(items: Tree, positions: Array) -> Tree:
         return node.array[..., positions].T if _is_wrapped(node) else node[positions]
 
     return jax.tree.map(take, items, is_leaf=_is_wrapped)
+
+
+def _as_it_lies(array: Array) -> Tree:
+    turned = isinstance(array, np.ndarray) and 0 < array.strides[0] < array.strides[-1]
+    return Transposed(array.T) if turned else array
+
+
+def _unwrapped(node: Tree) -> Array:
+    return node.array.T if _is_wrapped(node) else node
+
+
+def _slice(array: Array, start: Array, *, length: int) -> Array:
+    return sliced(array, start, length)
 
 
 class Feed:
@@ -76,19 +107,28 @@ class Feed:
             resent = spread or (self.in_place and getattr(leaf, "nbytes", 0) <= _MOST_RESENT_BYTES)
             return leaf if resent else jax.device_put(leaf)
 
-        self.shared = jax.tree.map(placed, shared)
+        self.shared = jax.tree.map(placed, shared if spread else uploaded(shared))
+
+    def upload(self) -> bool:
+        """Send the items whole if there is room, for this pass and any later ones."""
+        if self.in_place:
+            return False
+        self.items = uploaded(jax.tree.map(_as_it_lies, self.items))
+        if holds_host(self.items):
+            self.items = jax.tree.map(_unwrapped, self.items, is_leaf=_is_wrapped)
+        return not holds_host(self.items)
 
     def run(self, first: Array, start: int, length: int, /, **constants: Any) -> Tree:
-        def cut(leaf: Array) -> Tree:
-            chunk = sliced(leaf, start, length)
-            if not isinstance(leaf, np.ndarray):
-                return chunk
-            if chunk.ndim > 1 and 0 < chunk.strides[0] < chunk.strides[-1]:
-                return Transposed(stage(chunk.T))
-            return stage(chunk)
+        def cut(node: Tree) -> Tree:
+            if isinstance(node, np.ndarray):
+                chunk = _as_it_lies(node[start : start + length])
+                return jax.tree.map(stage, chunk) if self.in_place else chunk
+            if _is_wrapped(node) or len(node) == length:
+                return node
+            return portable(_slice)(node, start, length=length)
 
-        with _staging(_STAGING_BYTES if self.in_place else 0) as stage:
-            block = jax.tree.map(cut, self.items)
+        with _staging() as stage:
+            block = jax.tree.map(cut, self.items, is_leaf=_is_wrapped)
             return launch(self.kernel, (first, block, self.shared), constants, self.to_host)
 
 
@@ -101,7 +141,7 @@ def _aligned(size: int) -> Array:
 
 
 @contextlib.contextmanager
-def _staging(capacity: int) -> Iterator[Callable[[Array], Array]]:
+def _staging() -> Iterator[Callable[[Array], Array]]:
     """Copies chunks to aligned memory that this thread keeps, which XLA then reads in place.
 
     JAX's own copy of an unaligned array takes two to four times as long.
@@ -113,7 +153,7 @@ def _staging(capacity: int) -> Iterator[Callable[[Array], Array]]:
         nonlocal used
         if chunk.flags.c_contiguous and chunk.ctypes.data % _ALIGNMENT == 0:
             return chunk
-        if used + chunk.nbytes <= capacity:
+        if used + chunk.nbytes <= _STAGING_BYTES:
             staged = np.ndarray(chunk.shape, chunk.dtype, memory, used)
             used += chunk.nbytes + -chunk.nbytes % _ALIGNMENT
         else:

@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from regrax.backend.arrays import Array, Constant, Tree, leaves
+from regrax.backend.arrays import Array, Constant, Tree, is_fixed, leaves
 from regrax.backend.control import each
+from regrax.backend.placement import device_of, holds_jax, is_traced, require_memory
+from regrax.backend.profile import is_resident, profile_of
 from regrax.runtime.feeding import Feed, part_of
-from regrax.runtime.placement import device_of, holds_jax, is_traced, require_memory
-from regrax.runtime.profile import profile_of
-from regrax.runtime.programs import compiled
+from regrax.runtime.programs import compiled, portable
 from regrax.runtime.progress import progress_bar
 from regrax.runtime.threads import in_order
 from regrax.runtime.work import Cover, Work, bucket, bytes_per_item, round_up
@@ -40,15 +40,17 @@ def map_chunks(function: Callable[..., Tree], work: Work, items: Tree, *shared: 
     """Join `function(positions, chunk, *shared)` over chunks of `items`' first axis."""
     if work.suits_numpy((items, shared)):
         return _map_in_numpy(function, work, items, shared)
-    mesh = work.schedule.mesh
+    # Inside a `shard_map` the work has been shared out already.
+    mesh = None if jax.sharding.get_abstract_mesh().manual_axes else work.schedule.mesh
     devices, profile = 1 if mesh is None else mesh.size, profile_of((items, shared), mesh)
-    step = min(work.step(profile), -(-work.count // devices))
+    step = work.step(profile)
+    step = min(step, -(-work.count // devices)) if is_fixed(work.count) else step
     constants: dict[str, Any] = {"function": function, "step": step, "mesh": mesh}
-    if is_traced((items, shared)):
+    if is_traced(shared) or is_resident(items):
         return compiled(_map_block)(np.uint32(0), items, shared, size=work.count, **constants)
 
     # Every host must launch the calls of a mesh in one order.
-    threads = work.threads(profile) if mesh is None else 1
+    threads = work.threads(profile) if mesh is None and not is_resident(shared) else 1
     blocks = round_up(-(-work.count // (work.block(profile) * devices)), threads)
     is_open = work.open_ended and mesh is None and not holds_jax(shared)
     step = min(work.step(profile), bucket(work.count)) if is_open else step
@@ -97,7 +99,7 @@ def _map_block(
         def one_step(start: Array, chunk: Tree, length: int) -> Tree:
             return function(jnp.arange(length, dtype=np.uint32) + start + first, chunk, *shared)
 
-        if size <= step:
+        if size == step or (is_fixed(size) and size < step):
             return one_step(0, part_of(items, 0, size), size)
         steps = Cover.evenly(size, step)
         _, stacked = steps.scan(
@@ -172,7 +174,7 @@ class Results:
                     lambda x: np.empty((self.count, *x.shape[1:]), x.dtype), block
                 )
         if self.host is None:
-            self.parts.append(jax.tree.map(lambda x: x[repeated:], block) if repeated else block)
+            self.parts.append(_trailing(block, start=repeated) if repeated else block)
         else:
             for target, array in zip(leaves(self.host), arrays, strict=True):
                 target[start : self.filled] = array
@@ -181,6 +183,11 @@ class Results:
         if self.host is not None:
             return self.host
         return self.parts[0] if len(self.parts) == 1 else _concatenated(self.parts)
+
+
+@portable
+def _trailing(items: Tree, *, start: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[start:], items)
 
 
 @compiled

@@ -9,31 +9,36 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Tree
+from regrax.backend.arrays import Array, Tree
 from regrax.backend.control import precisely
-from regrax.backend.varying import program_of
-from regrax.runtime.placement import (
+from regrax.backend.placement import (
     fetched,
-    holds_host,
     holds_jax,
+    host_copy,
     is_traced,
     refuse_forked_child,
+    unguarded,
 )
-from regrax.runtime.profile import cpu_compiler_options, profile_of
+from regrax.backend.profile import cpu_compiler_options, is_resident, profile_of
+from regrax.backend.varying import program_of
+from regrax.runtime.uploads import uploaded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A program holds a few hundred memory maps, and Linux allows a process 65,530 by default.
 MOST_PROGRAMS = 128
+# Copying so many bytes is quicker than waiting for the device to finish with them.
+_MOST_COPIED = 1 << 16
 
 
 class _Program:
     """JAX keeps a function's code while the function lives, so each signature gets its own."""
 
     def __init__(
-        self, function: Any, constants: Any, structure: Any, _types: Any, on_cpu: bool
+        self, function: Any, constants: Any, structure: Any, _context: Any, on_cpu: bool
     ) -> None:
         def flat(*arrays: Any) -> Any:
             with program_of(arrays):
@@ -67,16 +72,21 @@ def launch(
     """`function(*args, **constants)` through XLA. Concrete results may be fetched to the host."""
     arrays, structure = jax.tree.flatten(args)
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in arrays)
-    signature: Any = function, tuple(constants.items()), structure, types
-    if is_traced(arrays):
-        return _program(*signature, False).jitted(*arrays)
-    refuse_forked_child()
-    with jax.core.eval_context():
-        result = _program(*signature, profile_of(arrays).shares_memory)(arrays)
+    signature: Any = function, tuple(constants.items()), structure, (types, profile_of())
+    with unguarded():
+        if is_traced(arrays):
+            return _program(*signature, False).jitted(*arrays)
+        refuse_forked_child()
+        # JAX reads NumPy arguments after it returns, when their owner may have changed them.
+        lent = not fetch and any(
+            isinstance(x, np.ndarray) and x.nbytes > _MOST_COPIED for x in arrays
+        )
+        arrays = arrays if fetch or lent else host_copy(arrays)
+        with jax.core.eval_context():
+            result = _program(*signature, profile_of(arrays).shares_memory)(arrays)
     if fetch:
         return jax.tree.map(fetched, result)
-    # JAX reads NumPy arguments after it returns, when their owner may already have changed them.
-    return jax.block_until_ready(result) if holds_host(arrays) else result
+    return jax.block_until_ready(result) if lent else result
 
 
 def compiled(function: F) -> F:
@@ -84,7 +94,8 @@ def compiled(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **constants: Any) -> Any:
-        return launch(function, args, constants, not holds_jax(args))
+        on_host = not holds_jax(args)
+        return launch(function, uploaded(args) if on_host else args, constants, on_host)
 
     return cast(F, call)
 
@@ -96,7 +107,12 @@ def portable(function: F) -> F:
 
 
 def driver(function: F) -> F:
-    """For a function that runs kernels in turn. Under a trace they become one program."""
+    """For a function that runs kernels in turn. They are one program unless the host feeds them."""
+    return _either(function, is_resident)
+
+
+def long_driver(function: F) -> F:
+    """For one that may run for minutes, and so is one program only under a trace."""
     return _either(function, is_traced)
 
 
@@ -118,3 +134,10 @@ def _same(tree: Tree) -> Tree:
 def to_device(tree: Tree) -> Tree:
     """`jax.device_put` to the default device, at a fifth of the cost for each array."""
     return launch(_same, (tree,), {}, False)
+
+
+def placed_like(results: Tree, array: Array) -> Array:
+    """`array`, made a JAX array if the results are."""
+    if not holds_jax(results) or holds_jax(array):
+        return array
+    return jnp.asarray(array) if is_traced(results) else jax.device_put(array)

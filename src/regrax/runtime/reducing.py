@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import Array, Constant, Tree, namespace
+from regrax.backend.arrays import Array, Constant, Tree, is_fixed, namespace
+from regrax.backend.placement import auto_shards, is_traced
+from regrax.backend.profile import profile_of
 from regrax.backend.varying import program_of
 from regrax.fit.rows import Rows
 from regrax.linalg import doubled
-from regrax.runtime.feeding import Feed, part_of
-from regrax.runtime.placement import is_traced
-from regrax.runtime.profile import profile_of
+from regrax.runtime.feeding import Feed, in_pieces, part_of
 from regrax.runtime.threads import in_order
 from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
 
@@ -29,7 +29,8 @@ def row_work(rows: Rows, least_step: int = 0) -> Work:
 
 def sum_rows(function: Callable[..., Tree], rows: Rows, *shared: Tree) -> Tree:
     """The `Reduce` of a model's rows: add up `function(chunk, *shared)` over chunks of them."""
-    if len(rows.X) <= 1024 and rows.X.nbytes <= _NEVER_CUT_BYTES:
+    n = rows.X.shape[0]
+    if is_fixed(n) and n <= 1024 and rows.X.nbytes <= _NEVER_CUT_BYTES:
         return function(rows, *shared)
     return sum_chunks(_of_fresh_rows, row_work(rows), rows, Constant(function), *shared)
 
@@ -40,7 +41,7 @@ def _of_fresh_rows(fresh: Array, rows: Rows, function: Constant, *shared: Tree) 
 
 def sum_items(function: Callable[..., Tree], items: Tree, *shared: Tree) -> Tree:
     """`sum_chunks`, for a function whose temporaries are a few times its items."""
-    work = Work(len(jax.tree.leaves(items)[0]), 4 * bytes_per_item(items), portable=True)
+    work = Work(jax.tree.leaves(items)[0].shape[0], 4 * bytes_per_item(items), portable=True)
     return sum_chunks(function, work, items, *shared)
 
 
@@ -57,7 +58,7 @@ def sum_chunks(
     constants: dict[str, Any] = {"function": function, "step": step, "halo": halo}
     if is_traced((items, shared)):
         with program_of((items, shared)):
-            return _rounded(_sum_block(None, items, shared, size=count, **constants))
+            return _rounded(_sum_by_shard(items, shared, count, constants))
     if work.suits_numpy((items, shared)):
         return _sum_in_numpy(items, shared, count, **constants)
 
@@ -65,13 +66,34 @@ def sum_chunks(
     if count <= 8 * threads * size:
         # A short sum is shared out evenly. Long ones all have blocks of one size, and so one code.
         size = -(-count // round_up(-(-count // size), threads))
-    size = min(round_up(size, step), count)
-    feed, blocks = Feed(_sum_block, items, shared, profile), Cover(count, size, min(halo, size - 1))
+    feed = Feed(_sum_block, items, shared, profile)
+    size = count if feed.upload() else min(round_up(size, step), count)
+    blocks = Cover(count, size, min(halo, size - 1))
 
     def run(place: tuple[int, int]) -> Tree:
         return feed.run(np.int32(place[1]), place[0], size, size=size, **constants)
 
     return _total(in_order(run, zip(blocks.starts, blocks.repeats, strict=True), threads))
+
+
+def _sum_by_shard(items: Tree, shared: Tree, count: int, constants: dict[str, Any]) -> Tree:
+    """Steps stay within the pieces into which a mesh may cut the items, so only sums travel."""
+    shards = 1 if constants["halo"] else auto_shards(items, count)
+
+    def own_sums(piece: Tree) -> Tree:
+        return _sum_block(None, piece, shared, size=count // shards, **constants)
+
+    def joined(node: Tree) -> Tree:
+        if type(node) is doubled.Doubled:
+            return doubled.Doubled(
+                *(_Sum(*doubled.total(doubled.Doubled(*part), 0)) for part in node)
+            )
+        return node.sum(axis=0, dtype=node.dtype)
+
+    if shards == 1:
+        return own_sums(items)
+    sums = jax.vmap(own_sums)(in_pieces(items, shards))
+    return jax.tree.map(joined, sums, is_leaf=lambda node: type(node) is doubled.Doubled)
 
 
 def _sum_in_numpy(
@@ -99,13 +121,13 @@ def _sum_block(
     step: int,
     halo: int,
 ) -> Tree:
-    if size <= step:
+    if is_fixed(size) and size <= step:
         fresh = None if repeated is None else jnp.arange(size) >= repeated
         return _widened(function(fresh, part_of(items, 0, size), *shared))
     steps = Cover.evenly(size, step, halo)
 
     def term(at: tuple[Array, Array], chunk: Tree) -> Tree:
-        if repeated is None and not any(steps.repeats):
+        if repeated is None and not steps.overlaps:
             return _widened(function(None, chunk, *shared))
         start, stale = (x.astype(np.int32) for x in at)
         stale = stale if repeated is None else jnp.maximum(stale, repeated - start)

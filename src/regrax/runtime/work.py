@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from regrax.backend.arrays import Array, Tree, leaves, static
+from regrax.backend.arrays import Array, Tree, is_fixed, leaves, static
 from regrax.backend.control import scan
+from regrax.backend.placement import free_axes, holds_jax, is_traced
+from regrax.backend.profile import Profile, profile_of
 from regrax.runtime.feeding import is_plain, part_of
-from regrax.runtime.placement import holds_jax, is_traced
-from regrax.runtime.profile import Profile, profile_of
 
 # NumPy gets through this much in about 10 ms, where compiling would take a hundred times as long.
 _MOST_NUMPY_BYTES = 1 << 24
@@ -51,6 +51,8 @@ class Work(NamedTuple):
     open_ended: bool = False
 
     def step(self, profile: Profile) -> int:
+        if self.schedule.batch_size is None and not is_fixed(self.item_bytes):
+            return self.count
         if self.schedule.batch_size is not None:
             return self.schedule.batch_size
         item_bytes = max(self.item_bytes, 1)
@@ -68,12 +70,12 @@ class Work(NamedTuple):
         return max(1, min(profile.threads, affordable))
 
     def suits_numpy(self, arrays: Tree) -> bool:
-        small = self.count * self.item_bytes <= _MOST_NUMPY_BYTES
-        return self.portable and small and self.schedule.mesh is None and not holds_jax(arrays)
+        on_host = self.portable and self.schedule.mesh is None and not holds_jax(arrays)
+        return on_host and self.count * self.item_bytes <= _MOST_NUMPY_BYTES
 
     def suits_a_loop(self, arrays: Tree) -> bool:
-        few = self.count <= _MOST_NUMPY_ITEMS and self.schedule == Schedule()
-        return self.portable and few and not holds_jax(arrays)
+        on_host = self.portable and self.schedule == Schedule() and not holds_jax(arrays)
+        return on_host and self.count <= _MOST_NUMPY_ITEMS
 
 
 def bytes_per_item(items: Tree) -> int:
@@ -82,7 +84,8 @@ def bytes_per_item(items: Tree) -> int:
 
 def fits_one_block(tree: Tree, size_in_bytes: int) -> bool:
     """Whether work of this size is best done by one compiled call."""
-    return is_traced(tree) or size_in_bytes <= Work(0, 1).block(profile_of(tree))
+    whole = is_traced(tree) or any(map(free_axes, leaves(tree)))
+    return whole or size_in_bytes <= Work(0, 1).block(profile_of(tree))
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -103,9 +106,13 @@ class Cover(NamedTuple):
     size: int
     length: int
     halo: int = 0
+    # For a symbolic size: the distance between pieces, if there turn out to be several.
+    stride: int | None = None
 
     @classmethod
     def evenly(cls, size: int, longest: int, halo: int = 0) -> "Cover":
+        if not is_fixed(size):
+            return cls(size, jax.core.min_dim(size, longest), halo, longest - halo)
         span = size - halo
         fewest = -(-span // (longest - halo))
         even = (count for count in range(fewest, 2 * fewest) if span % count == 0)
@@ -121,11 +128,23 @@ class Cover(NamedTuple):
         """How many leading items each piece shares with the piece before."""
         return [0] + [a + self.length - b for a, b in itertools.pairwise(self.starts)]
 
+    @property
+    def overlaps(self) -> bool:
+        return self.stride is not None or any(self.repeats)
+
+    def _places(self) -> tuple[Array, Array]:
+        if self.stride is None:
+            # A JAX array among the items makes them one loop, even if the others are on the host.
+            return jnp.asarray(np.array(self.starts, np.uint32)), np.array(self.repeats, np.uint32)
+        strides = jnp.arange(-(-self.size // self.stride)) * self.stride
+        starts = jnp.minimum(strides, self.size - self.length)
+        repeats = jnp.where(strides == 0, 0, jnp.roll(starts, 1) + self.length - starts)
+        return starts.astype(np.uint32), repeats.astype(np.uint32)
+
     def scan(self, function: Callable[..., tuple[Tree, Tree]], carry: Tree, items: Tree) -> Tree:
         """`lax.scan` of `function(carry, (start, repeats), chunk)`."""
-        # A JAX array among the items makes this one loop, even if the others are on the host.
-        places = (jnp.asarray(np.array(self.starts, np.uint32)), np.array(self.repeats, np.uint32))
-        if is_plain(items) and not any(self.repeats):
+        places = self._places()
+        if is_plain(items) and not self.overlaps:
             # Unlike slices, these are cheap to differentiate in reverse.
             shape = (len(places[0]), self.length)
             chunks = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), items)
@@ -137,7 +156,10 @@ class Cover(NamedTuple):
         return scan(sliced, carry, places)
 
     def join(self, stacked: Array) -> Array:
-        flat = stacked.reshape(len(stacked) * self.length, *stacked.shape[2:])
+        flat = stacked.reshape(stacked.shape[0] * self.length, *stacked.shape[2:])
+        if self.stride is not None:
+            index, total = jnp.arange(self.size), flat.shape[0]
+            return flat[jnp.where(index < total - self.length, index, index + total - self.size)]
         if len(flat) == self.size:
             return flat
         return jnp.concatenate([flat[: -self.length], stacked[-1, len(flat) - self.size :]])

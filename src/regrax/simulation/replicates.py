@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree
+from regrax.backend.profile import profile_of
 from regrax.runtime.mapping import map_chunks
-from regrax.runtime.profile import profile_of
 from regrax.runtime.work import Schedule, Work
 
 # A round is what the host handles at once: short enough for progress, and small in memory.

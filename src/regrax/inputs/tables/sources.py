@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.backend.arrays import Array
+from regrax.backend.placement import is_traced
 from regrax.inputs.checks import listed
 from regrax.inputs.codes import as_labels, has_label
 from regrax.inputs.labels import INTERCEPT, Labels, TermGroup
@@ -24,7 +25,6 @@ from regrax.inputs.tables.frames import (
     name_of,
     numbers_of,
 )
-from regrax.runtime.placement import is_traced
 
 NUMERIC_COLUMNS = ("weights", "frequencies")
 

@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 import jax
 
 from regrax.backend.arrays import Tree
-from regrax.runtime.placement import default_platform, device_memory, device_of
+from regrax.backend.placement import (
+    default_platform,
+    device_memory,
+    device_of,
+    holds_jax,
+    is_traced,
+)
 
 _MOST_THREADS = 16
+# What JAX takes of a card of 80 GB.
+_LARGE_CARD_BYTES = 60 << 30
 
 
 class Profile(NamedTuple):
@@ -27,6 +35,10 @@ class Profile(NamedTuple):
     shares_memory: bool
     # Whether histograms are made by atomic adds, which need 32 bits, as the values are drawn.
     counts_atomically: bool
+    # Whether each turn of a loop launches its kernels again, and each branch waits for the host.
+    launches_kernels: bool
+    # How much of a call's NumPy input may stay on the device for later passes.
+    uploaded_bytes: int
 
 
 def profile_of(tree: Tree = None, mesh: Any = None) -> Profile:
@@ -34,6 +46,11 @@ def profile_of(tree: Tree = None, mesh: Any = None) -> Profile:
     device = device_of(tree) if mesh is None else mesh.devices.flat[0]
     platform = default_platform() if device is None else device.platform
     return _cpu() if platform == "cpu" else _accelerator()
+
+
+def is_resident(tree: Tree) -> bool:
+    """Whether some arrays are traced or on an accelerator, so that the host has none to feed."""
+    return is_traced(tree) or (holds_jax(tree) and not profile_of(tree).shares_memory)
 
 
 @functools.cache
@@ -50,6 +67,8 @@ def _cpu() -> Profile:
         product_tile=(256, 512),
         shares_memory=True,
         counts_atomically=False,
+        launches_kernels=False,
+        uploaded_bytes=0,
     )
 
 
@@ -58,17 +77,20 @@ def _accelerator() -> Profile:
     # A step's temporaries are a few times its items, and must stay within an eighth of the device.
     # With no card attached, as when compiling ahead of time, a large one is assumed.
     device = jax.local_devices()[0]
-    size = 1 << 31 if device.platform == "cpu" else int(min(device_memory(device) / 32, 1 << 31))
+    memory = _LARGE_CARD_BYTES if device.platform == "cpu" else int(device_memory(device))
+    size = min(memory, _LARGE_CARD_BYTES) // 24
     return Profile(
         step_bytes=size,
-        bytes_in_flight=size,
+        bytes_in_flight=2 * size,
         steps_per_block=1,
-        # Rounding is compensated only between products, which matters in float32.
-        longest_sum=1 << 20,
-        threads=1,
+        longest_sum=1 << 22,
+        # One uploads a block while the other's is worked on.
+        threads=2,
         product_tile=(2048, 8192),
         shares_memory=False,
         counts_atomically=True,
+        launches_kernels=True,
+        uploaded_bytes=memory // 2,
     )
 
 

@@ -1,14 +1,16 @@
 """Where arrays lie: on the host, on a device, or in a trace."""
 
+import contextlib
 import functools
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array, Tree, leaves, namespace
+from regrax.backend.arrays import Array, Tree, is_fixed, leaves, namespace
 
 _is_tracer_type = functools.cache(lambda kind: issubclass(kind, jax.core.Tracer))
 _is_concrete_jax_type: Any = functools.cache(
@@ -17,7 +19,40 @@ _is_concrete_jax_type: Any = functools.cache(
 
 
 def is_traced(tree: Tree) -> bool:
-    return any(map(_is_tracer_type, map(type, leaves(tree))))
+    """Whether some values cannot be read. That is also so of those that other processes hold."""
+    for leaf in leaves(tree):
+        kind: type = type(leaf)
+        if _is_tracer_type(kind) or (_is_concrete_jax_type(kind) and not _is_at_hand(leaf)):
+            return True
+    return False
+
+
+def _is_at_hand(array: Array) -> bool:
+    return bool(array.is_fully_addressable or array.is_fully_replicated)
+
+
+def free_axes(array: Array) -> dict[str, int]:
+    """The sizes of the axes of an array's mesh, but for those that a `shard_map` has taken."""
+    if type(array) is np.ndarray or not isinstance(array, jax.Array):
+        return {}
+    mesh = jax.typeof(array).sharding.mesh
+    return {x: size for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes}
+
+
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """A NaN in a result is meant, and has a status. So is sending what the host has prepared."""
+    with jax.debug_nans(False), jax.transfer_guard_host_to_device("allow"):
+        yield
+
+
+def auto_shards(tree: Tree, length: int) -> int:
+    """Into how many equal pieces Auto axes, which do not show in a trace, may cut a length."""
+    for leaf in leaves(tree):
+        if (axes := free_axes(leaf)) and is_fixed(length):
+            auto = jax.typeof(leaf).sharding.mesh.auto_axes
+            return math.gcd(length, math.prod(size for x, size in axes.items() if x in auto))
+    return 1
 
 
 def holds_jax(tree: Tree) -> bool:
@@ -67,7 +102,9 @@ def host_copy(tree: Tree) -> Tree:
 
 
 def fetched(array: Array) -> Array:
-    """As a NumPy array, or a NumPy scalar."""
+    """As a NumPy array, or a NumPy scalar, by a transfer that JAX's guard knows to be meant."""
+    if _is_concrete_jax_type(type(array)) and default_platform() != "cpu":
+        array = jax.device_get(array)
     return np.asarray(array)[()]
 
 
