@@ -27,6 +27,7 @@ nav:
   - Saving results: saving.md
   - Command line: command-line.md
   - Inside JAX: jax.md
+  - Sharding and accelerators: devices.md
   - Precision and limits: precision.md
   - Options in combination: options.md
   - From statsmodels, R or Excel: coming-from.md

@@ -54,5 +54,5 @@ def table_row(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def heading(columns: list[str]) -> str:
-    return f"{table_row(columns)}\n|-|-|-|{'-:|' * (len(columns) - 3)}"
+def heading(columns: list[str], texts: int = 3) -> str:
+    return f"{table_row(columns)}\n|{'-|' * texts}{'-:|' * (len(columns) - texts)}"

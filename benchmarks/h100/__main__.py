@@ -6,8 +6,10 @@ It fails if a call does not compile, or passes its budget of launches, waits or 
 import argparse
 import collections
 import multiprocessing
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 
@@ -16,6 +18,7 @@ from benchmarks.h100.counts import Counts, Event, events
 from benchmarks.h100.jobs import JOBS
 from benchmarks.records import figure, heading, table_row
 
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "devices.md"
 COLUMNS = ["job", "launches", "waits", "GB moved", "scratch, MiB", "modelled ms", "budget"]
 
 
@@ -42,20 +45,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.h100", description=__doc__)
     parser.add_argument("words", nargs="*", help="compile the jobs whose names hold any of these")
     parser.add_argument("--kernels", type=int, default=0, help="list so many of the costliest")
+    parser.add_argument("--page", action="store_true", help="write the table into the manual")
     options = parser.parse_args()
     words = options.words or [""]
     chosen = [j for j, job in enumerate(JOBS) if any(word in job.name for word in words)]
-    over = []
-    print(heading(COLUMNS))
+    over, lines = [], [heading(COLUMNS, texts=1)]
+    print(*lines)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for j, (found, scratch) in zip(chosen, pool.map(_task(), chosen), strict=True):
             (name, *_, budget), counts = JOBS[j], Counts.of(found)
             sizes = counts.bytes / 1e9, scratch / 2**20, 1e3 * counts.seconds
             limits = f"{budget[1]:,}; {budget[2]}; {budget[0]} ms" if budget else ""
             cells = [name, f"{counts.launches:,}", f"{counts.waits:,}", *map(figure, sizes), limits]
-            print(table_row(cells), *costliest(found, options.kernels), sep="\n", flush=True)
+            lines.append(table_row(cells))
+            print(lines[-1], *costliest(found, options.kernels), sep="\n", flush=True)
             busy = budget and (counts.launches > budget.launches or counts.waits > budget.waits)
             over += [name] * bool(busy or scratch > card.MEMORY_BYTES / 8)
+    if options.page:
+        PAGE.write_text(
+            re.sub(r"(?m)(^\| job \|.*\n)(\|.*\n)+", "\n".join(lines) + "\n", PAGE.read_text())
+        )
     sys.exit(f"Over budget: {'; '.join(over)}." if over else 0)
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrax.backend.arrays import LONGEST_RUN, Array, is_fixed, looked_up, namespace
+from regrax.backend.arrays import LONGEST_RUN, Array, barrier, is_fixed, looked_up, namespace
 from regrax.backend.control import precisely
+from regrax.backend.profile import profile_of
 from regrax.backend.varying import varying_like
 
 # Past this many multiplications BLAS wakes its threads. They gain nothing on a few columns, and
@@ -44,6 +45,9 @@ def products(left: Array, right: Array, axis: int = 1) -> Array:
         right = right if axis else right.T
         slabs = _slabs(n, len(left) * len(right))
         return functools.reduce(np.add, [left[:, rows] @ right[:, rows].T for rows in slabs])
+    if axis and _is_tiny(left) and _is_tiny(right):
+        # XLA would read the columns again for each part of the result that is used.
+        return barrier((left[:, None] * right).sum(axis=-1))
     if left.dtype.itemsize == 8 or not is_fixed(n) or n < 4 * LONGEST_RUN:
         return jax.lax.dot_general(left, right, (((1,), (axis,)), ((), ())))
     # A library's product may be one running sum, so this is one for each run of rows.
@@ -52,6 +56,12 @@ def products(left: Array, right: Array, axis: int = 1) -> Array:
         for x in (left, right if axis else right.T)
     )
     return jax.lax.dot_general(left, right, (((2,), (2,)), ((1,), (1,)))).sum(axis=0)
+
+
+def _is_tiny(columns: Array) -> bool:
+    """Whether an accelerator's library would spend most of a product on padding its tiles."""
+    (count, n), fixed = columns.shape, is_fixed(*columns.shape)
+    return fixed and count <= 8 and n <= 512 and profile_of().launches_kernels
 
 
 def gram_of(columns: Array, weights: Array = None) -> Array:
@@ -86,7 +96,7 @@ def bordered_gram(columns: Array, z: Array, weights: Array) -> tuple[Array, Arra
 def _in_one_product(columns: Array, z: Array, weights: Array) -> tuple[Array, Array, Array]:
     xp, q = namespace(columns, z), len(columns)
     # On the CPU a width just short of a multiple of 4 is slower than that multiple.
-    padding = [xp.zeros_like(z[None])] if q % 4 == 2 else []
+    padding = [xp.zeros_like(z[None])] if q % 4 == 2 and not _is_tiny(columns) else []
     sums = gram_of(xp.concatenate([columns, z[None], *padding]), weights)
     return sums[:q, :q], sums[:q, q], sums[q, q]
 

@@ -224,5 +224,5 @@ def _in_pieces(call: _Call, arrays: list[Array], depths: list[int], count: int) 
         x if axis is None else x.reshape(count, len(x) // count, *x.shape[1:])
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    results = jax.vmap(call, (axes,))(pieces)
+    results = jax.vmap(call.__call__, (axes,))(pieces)
     return jax.tree.map(lambda x: x.reshape(count * x.shape[1], *x.shape[2:]), results)
