@@ -187,3 +187,42 @@ def test_errors_are_one_line(run, arguments, message):
 
 def test_a_missing_file_is_named(run, tmp_path):
     assert "absent.csv: No such file" in run(tmp_path / "absent.csv", "--y", "y", status=2)
+
+
+def test_the_output_files_ending_chooses_the_format(run, tmp_path):
+    run(BANK, *MODEL, "--output", tmp_path / "r.HTML")
+    assert (tmp_path / "r.HTML").read_text().startswith("<!DOCTYPE html>")
+    assert "cannot write a .xlsx" in run(BANK, *MODEL, "--output", tmp_path / "r.xlsx", status=2)
+
+
+def test_a_write_that_fails_leaves_no_file_and_is_named(run, tmp_path, monkeypatch):
+    class Full(io.FileIO):
+        def write(self, content):
+            super().write(content[:5])
+            raise OSError(28, "No space left on device")
+
+    opened = Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda x, *a, **k: Full(x, "x") if x.suffix == ".txt" else opened(x, *a, **k)
+    )
+    targets = "--output", tmp_path / "r.txt", "--plots", tmp_path / "r.svg"
+    assert "r.txt: No space left" in run(BANK, *MODEL, *targets, status=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_formulas_see_a_files_booleans_dates_and_groups(run, tmp_path):
+    rows = zip("abababab", [1, 9, 2, 4, 4, 7, 3, 1], [0, 0, 2, 8, 5, 5, 8, 7], strict=True)
+    lines = [f"{g},{x},{y},{g == 'a'},2024-03-01 1{j}:00:00\n" for j, (g, x, y) in enumerate(rows)]
+    (path := tmp_path / "data.csv").write_text("g,x,y,b,t\n" + "".join(lines))
+
+    def fitted(formula, *more):
+        return json.loads(run(path, "--formula", formula, *more, "--format", "json"))
+
+    assert_allclose(
+        np.array(fitted("y ~ lag(x)", "--groups", "g")["coef"])[:, 1], [27 / 14, 23 / 38], 1e-12
+    )
+    assert_allclose(fitted("y ~ 0 + b")["coef"], [5, 3.75])
+    assert_allclose(
+        fitted("y ~ I(t.dt.hour)")["coef"][1], np.polyfit(range(8), [0, 0, 2, 8, 5, 5, 8, 7], 1)[0]
+    )
+    assert "no column 'G'" in run(path, "--formula", "y ~ . - t - b - G", status=2)

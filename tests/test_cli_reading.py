@@ -2,9 +2,11 @@
 
 import unicodedata
 
+import numpy as np
 import openpyxl
 import pytest
 
+from regrax.cli import totals
 from regrax.cli.arguments import parse_arguments
 from regrax.cli.model import load
 
@@ -57,6 +59,7 @@ SAVED = {
     "trailing separators": PLAIN.replace("ln\n", "ln,\n"),
     "row numbers": "".join(f"{i or ''},{x}\n" for i, x in enumerate(PLAIN.splitlines())),
     "split footnote": PLAIN + "Source: our books, 2024\n",
+    "comments": "# y, as measured\n" * 55 + PLAIN,
     "total": PLAIN + "6.75,17520,Total\n",
 }
 
@@ -189,8 +192,6 @@ TOTALLED = {
     "with means": blocks(below="Total for {}", means=True),
     "over their rows": summed("Total of all", ROWS) + blocks(above="Total {}"),
     "in another language": blocks(below="Zwischensumme") + summed("Gesamt", ROWS),
-    "without labels": blocks(above=""),
-    "in the first row": summed("World", ROWS) + blocks(),
 }
 
 
@@ -203,10 +204,41 @@ def test_totals_are_left_out_wherever_they_stand(model, name):
     assert len(model(content, "--x", "x", "--keep-totals").data[0]) == len(TOTALLED[name])
 
 
-@pytest.mark.parametrize("label", ["Total Recall", "average", "Totally"])
-def test_data_that_only_sound_like_totals_are_kept(model, label):
+REGIONS = summed("North", ROWS[:4]) + summed("South", ROWS[4:])
+DOUBTFUL = {
+    "sums without labels": (blocks(above=""), "2 6 9 11"),
+    "a sum in the first row": (summed("World", ROWS) + blocks(), "2"),
+    "a sum in the last row": (blocks() + summed("World", ROWS), "10"),
+    "a nation, then regions": (summed("Nation", ROWS) + REGIONS + blocks(), "2 3 4"),
+    "regions over their rows": (summed("Nation", ROWS) + blocks(above="Region {}"), "2 3 7 10 12"),
+    "a firm": ([*blocks(), ("Total", 5, 19)], "10"),
+    "a grade": ([*blocks(), ("Average", 2, 90)], "10"),
+    "a film": ([*blocks()[:2], ("Total Recall", 5, 19), *blocks()[2:]], "4"),
+    "mean and SD": ([*blocks(), *summed("Mean", ROWS, 8), ("SD", 2.8, 10.3)], "11"),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_row_of_which_only_the_label_or_the_numbers_speak_stops_the_command(model, name):
+    lines, rows = DOUBTFUL[name]
+    with pytest.raises(ValueError, match=f"--skip-rows {rows} to .* --keep-totals"):
+        model(named(lines), "--x", "x")
+    assert model(named(lines), "--x", "x", "--skip-rows", *rows.split()).data[0].rows() == ROWS
+    assert len(model(named(lines), "--x", "x", "--keep-totals").data[0]) == len(lines)
+
+
+@pytest.mark.parametrize("label", ["Totally", "SD", "Max"])
+def test_names_that_only_sound_like_summaries_are_data(model, label):
     lines = [(label if j in (2, 5) else "other", *row) for j, row in enumerate(ROWS)]
     assert model(named(lines), "--x", "x").data[0].rows() == ROWS
+
+
+def test_ordinary_data_are_seldom_taken_for_sums():
+    rng = np.random.default_rng(0)
+    draws = (lambda s: rng.integers(0, 6, s), lambda s: rng.poisson(40, s), rng.standard_cauchy)
+    shapes = [(n, k) for n in (8, 30, 2000) for k in (2, 4)] * 50
+    stops = [bool(totals.unlabelled(1.0 * draw(shape))) for draw in draws for shape in shapes]
+    assert np.mean(stops) < 0.005
 
 
 def test_small_counts_and_repeated_rows_are_not_taken_for_sums(model):
@@ -257,10 +289,80 @@ def test_the_header_row_can_be_given(read):
         ("y x\n1 2\n", "must separate them"),
         ("y,x\n", "no data below the header"),
         ("", "The file is empty"),
-        ('y,x\n1,"2\n3,4\n', "Cannot read"),
+        ('y,x\n1,"2\n3,4\n', """'"2' is not a number"""),
         (b"PAR1\0\0 cut short", "Cannot read"),
     ],
 )
 def test_what_cannot_be_read_is_named(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ['pipe 3"', "a", "b", "c"],
+        ["a", '"', "b", '"'],
+        ['"', '5" and 6"', '"a ""b"", c"', '"'],
+        ['"\nfirst line empty"', '"big" pipe', '3"', '"two\nlines"'],
+    ],
+)
+@pytest.mark.parametrize("layout", ["{y},{x},{note}", "{note},{y},{x}"])
+def test_a_quote_that_encloses_no_cell_is_text(read, notes, layout):
+    rows = zip(("y", 1, 3, 2, 5), ("x", 0, 1, 2, 3), ("note", *notes), strict=True)
+    content = "".join(layout.format(y=y, x=x, note=note) + "\n" for y, x, note in rows)
+    assert read(content, "--x", "x") == {"y": [1, 3, 2, 5], "x": [0, 1, 2, 3]}
+    assert any('"' in note for note in read(content, "--factor", "note")["note"])
+
+
+def test_a_row_of_units_is_named_and_can_be_skipped(read):
+    content = "y,x\nkg,cm\n1,0\n3,1\n2,2\n"
+    with pytest.raises(ValueError, match=r"row 2, column 'y', 'kg' .* --skip-rows"):
+        read(content)
+    assert read(content, "--skip-rows", "2") == {"y": [1, 3, 2], "x": [0, 1, 2]}
+    with pytest.raises(ValueError, match="row 9, which is not a row of data"):
+        read(content, "--skip-rows", "9")
+
+
+def test_an_unknown_code_is_named_however_common_and_adds_to_the_usual_ones(read):
+    content = column("1.5", "2.5", "4.5", *[".."] * 4, "NA")
+    with pytest.raises(ValueError, match=r"'\.\.' is not a number"):
+        read(content)
+    assert read(content, "--na", "..")["x"] == [1.5, 2.5, 4.5] + [None] * 5
+
+
+def test_columns_that_are_no_predictors_are_named_when_none_were_chosen(model):
+    rows = [f"{j + 1},{y},{x}\n" for j, (y, x) in enumerate(ROWS)]
+    with pytest.raises(ValueError, match=r"'patient_id' seems to identify.*--x"):
+        model("patient_id,y,x\n" + "".join(rows))
+    found = model("site,branch,y,x\n" + "".join("Oslo," + row for row in rows))
+    assert found.data[0].columns == ["y", "branch", "x"]
+    assert [(note.split("'")[1], "--x" in note) for note in found.rows.notes] == [
+        ("site", True),
+        ("branch", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    "spelling", ["2024-03-0{}", "0{}/03/2024", "{} Mar 2024", "March {}, 2024"]
+)
+def test_dates_are_no_predictor_unless_they_are_called_a_factor(read, spelling):
+    content = column(*(spelling.format(1 + j % 2) for j in range(8)))
+    with pytest.raises(ValueError, match=r"'x' holds dates.*--factor"):
+        read(content)
+    assert len(set(read(content, "--factor", "x")["x"])) == 2
+
+
+def test_hidden_sheets_and_stray_cells(read, tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
+    for sheet, y in ((book.active, 9), (book.create_sheet("Shown"), 1)):
+        for row in (["y", "x"], [y, 2]):
+            sheet.append(row)
+    book.active.sheet_state, book.active = "hidden", 1
+    book.save(path)
+    assert read(path.read_bytes()) == {"y": [1], "x": [2]}
+    assert read(path.read_bytes(), "--sheet", "Sheet")["y"] == [9]
+    book["Shown"]["XFD1048576"] = "oops"
+    book.save(path)
+    with pytest.raises(ValueError, match="stray cell at XFD1048576"):
+        read(path.read_bytes())

@@ -70,7 +70,7 @@ def test_outcomes_keep_their_names_and_find_their_residuals():
 
 
 def test_a_stream_keeps_the_first_chunks_encoding():
-    formula = "y ~ g + center(x)"
+    formula = "y ~ g + log(w) + x"
     parts = [FRAME[:8], FRAME[8:][FRAME.g[8:] == "b"], FRAME[8:][FRAME.g[8:] == "a"]]
     fit = rx.ols_stream(((formula, part) for part in parts), weights="w")
     assert_allclose(fit.predict(FRAME), rx.ols(formula, FRAME, weights="w").predict(FRAME))

@@ -90,7 +90,7 @@ def test_small_groups_are_not_padded_to_the_largest(monkeypatch):
     data = Data(Rows(np.zeros((len(codes), 1)), np.zeros(len(codes))))
     method = Method(Model(True, np.dtype(float)), Heteroskedastic("HC0"))
     np.testing.assert_array_equal(
-        groups.fit_groups(data, codes, len(sizes), method, Schedule()), sizes
+        groups.fit_groups(data, method, Schedule(), codes=codes, count=len(sizes)), sizes
     )
     assert sum(map(np.prod, shapes)) < 1.5 * len(codes)
 

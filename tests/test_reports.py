@@ -27,7 +27,7 @@ def test_a_summary_shows_every_statistic():
 
 def test_a_summary_names_trouble():
     with flagged():
-        assert "ALIASED: a column is collinear" in rx.ols(X[:, [0, 1, 0]], y).summary()
+        assert "ALIASED for 'x3', which follows from 'x1'" in rx.ols(X[:, [0, 1, 0]], y).summary()
 
 
 def test_a_batch_is_summarised_by_its_spread():

@@ -97,12 +97,12 @@ def test_a_chunk_may_be_overwritten_once_the_next_is_asked_for():
     assert_matches(rx.ols_stream(stream()), reference.fit(X, y))
 
 
-def test_the_first_frame_fixes_levels_and_transforms():
+def test_the_first_frame_fixes_the_levels():
     X, y = regression(4)
     frame = pd.DataFrame({"y": y, "x": X[:, 0], "g": list("abc") * 8 + ["c"] * 6, "w": 1 + y**2})
-    formula = "y ~ center(x) + g"
+    formula = "y ~ x + g"
     fit = rx.ols_stream([(formula, frame[:24]), (formula, frame[24:])], weights="w")
-    design = np.c_[X[:, 0] - X[:24, 0].mean(), frame["g"] == "b", frame["g"] == "c"]
+    design = np.c_[X[:, 0], frame["g"] == "b", frame["g"] == "c"]
     assert_matches(fit, reference.fit(design, y, weights=1 + y**2))
     with pytest.raises(ValueError, match="'c'"):
         rx.ols_stream([(formula, frame[:5].query("g != 'c'")), (formula, frame[5:])])

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree
-from regrax.backend.placement import fetched, is_traced, require_memory
+from regrax.backend.placement import require_memory
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Dependence
 from regrax.inputs import checks, schemes
@@ -21,6 +21,8 @@ from regrax.resampling.scheme import Groups
 from regrax.results.fit import Fit, FitArrays
 from regrax.results.resampled import Bootstrap, Jackknife, Resampling
 from regrax.runtime.batching import Batched, map_long_models
+
+R = TypeVar("R", Bootstrap, Jackknife)
 
 
 @dataclass(frozen=True)
@@ -121,12 +123,13 @@ def bootstrap(
         interval == "bca",
     )
     outcome = _run(bootstrap_one, problem, groups, job, count, words)
-    if not is_traced(outcome) and np.any(status := fetched(outcome.status)):
-        failed, total = int(np.sum(fetched(outcome.n_failed))), count * status.size
-        problem.report(status, f"{failed:,} of {total:,} resamples failed." if failed else "")
-    return Bootstrap(
-        outcome, Resampling(problem.labels, resolved, description, interval, _name(statistic))
-    )
+    labels = Resampling(problem.labels, resolved, description, interval, _name(statistic))
+    return _reported(Bootstrap(outcome, labels), problem)
+
+
+def _reported(result: R, problem: Problem) -> R:
+    problem.report(result.status, lambda status: result._notes(status, problem.subjects(status)))
+    return result
 
 
 def jackknife(
@@ -176,10 +179,8 @@ def jackknife(
         count = schemes.resolve_clusters(problem, getattr(scheme, "n_clusters", None)).number
     job = Job(method, resolved, _of_fit(statistic, problem))
     outcome = _run(jackknife_one, problem, groups, job, count)
-    problem.report(outcome.status)
-    return Jackknife(
-        outcome, Resampling(problem.labels, resolved, description, None, _name(statistic))
-    )
+    labels = Resampling(problem.labels, resolved, description, None, _name(statistic))
+    return _reported(Jackknife(outcome, labels), problem)
 
 
 def _of_fit(statistic: Any, problem: Problem) -> _OfFit | None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from regrax.fit.status import Status
 from regrax.inputs import checks
-from regrax.report.common import status_notes
 from regrax.report.tables import Report, number, table
 from regrax.results.fit import Fit
 
@@ -138,4 +137,4 @@ def _notes(fit: Fit, shown: list[str], statistics: Sequence[str]) -> list[str]:
         status &= ~int(Status.UNDEFINED_F)
     if not np.isnan(fit.se[np.isin(fit.terms, shown)]).any():
         status &= ~int(Status.UNDEFINED_SE)
-    return notes + status_notes(status)
+    return notes + fit._notes(status)

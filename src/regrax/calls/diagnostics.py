@@ -8,6 +8,7 @@ from regrax.inference.influence import MEASURES
 from regrax.inference.residual_tests import SERIAL_TESTS, TESTS, Battery
 from regrax.inputs import checks
 from regrax.inputs.problem import prepare, schedule_of
+from regrax.inputs.tables.order import disorder
 from regrax.many.diagnostics import influence_of, tests_of
 from regrax.results.diagnostics import Diagnostics, Influence
 
@@ -77,6 +78,10 @@ def diagnose(
     problem = prepare(X, y, intercept=intercept, schedule=schedule, **options)
     n, k = problem.data.rows.X.shape[-2:]
     barred = {} if frequencies is None else dict.fromkeys(SERIAL_TESTS, "rows in time order")
+    if trouble := disorder(problem.index):
+        barred |= dict.fromkeys(
+            SERIAL_TESTS, f"an index of one series, not of rows that are {trouble}"
+        )
     if k > MOST_WHITE_PREDICTORS:
         barred["white"] = f"at most {MOST_WHITE_PREDICTORS} predictors"
     if tests is None:

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, is_fixed, namespace
-from regrax.backend.placement import host_view, is_traced
+from regrax.backend.placement import host_view
 from regrax.fit.statistics import Estimate
 from regrax.fit.status import Status, flag
 from regrax.inputs import checks
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
-from regrax.inputs.tables.sources import row_index
+from regrax.inputs.tables.sources import row_names
 from regrax.many.groups import dropped_by_group, fit_groups
 from regrax.many.outcomes import without_nan
 from regrax.many.rolling import dropped_by_window, fit_rolling
@@ -84,10 +84,7 @@ def ols_outcomes(
     else:
         problem = problem._replace(data=run(without_nan, problem.data)) if gaps else problem
         dropped = problem.n_dropped(estimate.status.shape)
-    problem.report(estimate.status)
-    if problem.labels.outcomes is None:
-        return Fit(FitArrays(estimate, dropped), problem.labels)
-    return _named_fit(problem, estimate, dropped, Names("outcome", problem.labels.outcomes))
+    return _reported(problem, estimate, dropped, "outcome", problem.labels.outcomes)
 
 
 def ols_groups(
@@ -151,7 +148,6 @@ def ols_groups(
     estimate = problem.run(
         fit_groups, problem.data, problem.method, problem.schedule, codes=codes, count=count
     )
-    problem.report(estimate.status)
     dropped = None
     if keep is not None:
         lost = keep if labelled is None else keep | ~labelled
@@ -159,13 +155,25 @@ def ols_groups(
         dropped = problem.precision_for(lost).run(
             on_shards, dropped_by_group, lost, codes, shape=shape
         )
-    return _named_fit(problem, estimate, dropped, Names("group", distinct))
+    return _reported(problem, estimate, dropped, "group", distinct)
 
 
-def _named_fit(problem: Problem, estimate: Estimate, dropped: Array, names: Names) -> Fit:
-    positions = np.broadcast_to(np.arange(len(names.values), dtype=np.int32), estimate.status.shape)
-    arrays = FitArrays(estimate, dropped, placed_like(estimate, positions))
-    return Fit(arrays, BatchLabels.of(problem.labels, names=names))
+def _reported(
+    problem: Problem,
+    estimate: Estimate,
+    dropped: Array,
+    kind: str,
+    names: Any,
+    trouble: Array = None,
+) -> Fit:
+    """`names`, if any, are those of the last axis. `trouble` is the status to warn about."""
+    fit = Fit(FitArrays(estimate, dropped), problem.labels)
+    if names is not None:
+        positions = np.broadcast_to(np.arange(len(names), dtype=np.int32), estimate.status.shape)
+        arrays = FitArrays(estimate, dropped, placed_like(estimate, positions))
+        fit = Fit(arrays, BatchLabels.of(problem.labels, names=Names(kind, names)))
+    problem.report(estimate.status if trouble is None else trouble, fit._notes)
+    return fit
 
 
 def ols_rolling(
@@ -210,17 +218,15 @@ def ols_rolling(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
     )
+    problem.require_time_order("ols_rolling")
     windows = _windows(problem, window, min_nobs)
     run, keep = problem.run, problem.data.rows.keep
     estimate = run(fit_rolling, problem.data, windows, problem.method, problem.schedule)
-    if not is_traced(estimate.status):
-        problem.report(problem.precision.run(_trouble, estimate.status, estimate.nobs, windows))
+    trouble = problem.precision.run(_trouble, estimate.status, estimate.nobs, windows)
     dropped = None
     if keep is not None:
         dropped = run(dropped_by_window, keep, length=windows.length, shape=estimate.status.shape)
-    if (index := row_index(X, y)) is not None:
-        return _named_fit(problem, estimate, dropped, Names("end", index))
-    return Fit(FitArrays(estimate, dropped), problem.labels)
+    return _reported(problem, estimate, dropped, "end", row_names(problem.index), trouble)
 
 
 @portable

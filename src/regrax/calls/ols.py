@@ -58,8 +58,9 @@ def ols(
         schedule=schedule_of(batch_size, mesh, progress),
     )
     estimate = problem.run(fit_stacked, problem.data, problem.method, problem.schedule)
-    problem.report(estimate.status)
-    return Fit(FitArrays(estimate, problem.n_dropped(estimate.status.shape)), problem.labels)
+    fit = Fit(FitArrays(estimate, problem.n_dropped(estimate.status.shape)), problem.labels)
+    problem.report(estimate.status, fit._notes)
+    return fit
 
 
 def f_test(restricted: Fit, full: Fit) -> hypotheses.Test:

@@ -13,6 +13,7 @@ from regrax.inputs.precision import resolution_of
 from regrax.inputs.problem import may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import check_indexes, named_matrix
 from regrax.many.scan import fit_scan, project
+from regrax.report.common import status_notes
 from regrax.results.names import BatchLabels, Names
 from regrax.results.scan import Scan, ScanArrays
 from regrax.runtime.feeding import Transposed
@@ -90,7 +91,9 @@ def ols_scan(
     method = dataclasses.replace(method, model=model)
     arguments = Transposed(candidates), rows, projection, method, problem.schedule
     tests = problem.run(fit_scan, *arguments, gaps=gaps)
-    problem.report(tests.status)
+    problem.report(
+        tests.status, lambda status: status_notes(status, None, names and np.array(names))
+    )
     labels: Labels = problem.labels
     if bare:
         labels = dataclasses.replace(labels, n_columns=0)

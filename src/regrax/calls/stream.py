@@ -14,6 +14,8 @@ from regrax.fit.rows import Data, Origins, Rows
 from regrax.inputs import checks
 from regrax.inputs.precision import FLOAT64, Precision
 from regrax.inputs.problem import Problem, prepare, schedule_of
+from regrax.inputs.tables.encoding import Purpose
+from regrax.inputs.tables.expressions import Setting
 from regrax.inputs.tables.frames import is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source
 from regrax.many.factors import Stream, factor_of
@@ -23,6 +25,7 @@ from regrax.runtime.progress import progress_bar
 # Shorter host chunks are pooled up to this size, since each factor has a fixed cost.
 _POOL_BYTES = 1 << 22
 _HOST = Precision(FLOAT64, "host")
+_PURPOSE = Purpose(Setting(is_chunk=True), is_partial=True)
 _SHAPE = 'Each chunk must be (X, y), (formula, frame) or (X, y, {"weights": w, "frequencies": f})'
 
 
@@ -43,8 +46,8 @@ def ols_stream(
 
     Args:
         chunks: An iterable of `(X, y)` or `(formula, frame)`. A third item gives arrays for that
-            chunk's rows, as in `(X, y, {"weights": w})`. The first chunk fixes a formula's levels
-            and transforms.
+            chunk's rows, as in `(X, y, {"weights": w})`. The first chunk fixes a formula's levels,
+            unless it lists them, and its expressions may use only their own row.
         intercept: Whether to add a constant, as the first coefficient.
         weights: The name of a column of precisions, for chunks that are frames.
         frequencies: The name of a column of counts, likewise.
@@ -76,7 +79,8 @@ def ols_stream(
 
 
 def _name_chunk(error: Exception, number: int) -> None:
-    error.add_note(f"This is in chunk {number} of the stream, counting from 0.")
+    hint = " List all the levels, as in C(g, levels=[...])." * ("never saw" in str(error))
+    error.add_note(f"This is in chunk {number} of the stream, counting from 0.{hint}")
 
 
 class _Reader:
@@ -114,7 +118,13 @@ class _Reader:
             return None
         if self.first is None:
             problem = prepare(
-                X, y, intercept=self.intercept, missing=self.missing, **self.named, **own
+                X,
+                y,
+                intercept=self.intercept,
+                missing=self.missing,
+                purpose=_PURPOSE,
+                **self.named,
+                **own,
             )
             self.first, self.options = problem._replace(data=None), set(own)  # type: ignore[arg-type]
         else:
@@ -130,7 +140,7 @@ class _Reader:
             raise TypeError("weights or frequencies names a column, but this chunk is no frame.")
         options = {option: table[name] for option, name in self.named.items()} | dict(own)
         problem = prepare(
-            *later_source(X, y, first.labels),
+            *later_source(X, y, first.labels, _PURPOSE.setting),
             intercept=first.labels.intercept,
             missing="drop" if first.drops else "raise",
             like=first.precision,
@@ -213,8 +223,9 @@ class _Totals:
             raise ValueError("The stream has no rows. Was its generator used up already?")
         self._empty_pool()
         estimate = self.first.precision.run(self.stream.finish)
-        checks.warn_about(estimate.status)
-        return Fit(FitArrays(estimate, self.dropped), self.first.labels)
+        fit = Fit(FitArrays(estimate, self.dropped), self.first.labels)
+        checks.warn_about(estimate.status, fit._notes)
+        return fit
 
 
 def _is_empty(values: Any) -> bool:

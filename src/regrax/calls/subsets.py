@@ -11,6 +11,7 @@ from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import as_numbers
 from regrax.inputs.problem import prepare, schedule_of
+from regrax.inputs.tables.encoding import Purpose
 from regrax.many.factors import factor_of
 from regrax.many.subsets import Source, fit_subsets, fit_subsets_briefly, fit_traced_subsets
 from regrax.results.fit import FitArrays
@@ -68,6 +69,7 @@ def ols_subsets(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
         beside=None if everything else masks,
+        purpose=Purpose(is_partial=True),
     )
     problem.require_one_model("ols_subsets")
     masks = _all_masks(problem.labels) if everything else _checked(masks, problem.labels)
@@ -85,9 +87,10 @@ def ols_subsets(
         estimate = run(fit_subsets_briefly, masks, source, method, problem.schedule)
         recipe = Recipe(jax.tree.map(fetched, source), method.model.resolution)
         labels = BatchLabels.of(labels, recipe=recipe)
-    problem.report(estimate.status)
     dropped = problem.n_dropped(estimate.status.shape)
-    return Subsets(FitArrays(estimate, dropped, placed_like(estimate, masks)), labels)
+    fit = Subsets(FitArrays(estimate, dropped, placed_like(estimate, masks)), labels)
+    problem.report(estimate.status, fit._notes)
+    return fit
 
 
 def _checked(masks: Array, labels: Labels) -> Array:

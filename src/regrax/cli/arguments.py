@@ -11,6 +11,15 @@ from regrax.inputs import checks
 
 MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", ".")
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR0", "CR1", "CR2", "CR3", "newey-west")
+FORMATS = {
+    "text": (),
+    "json": (".json",),
+    "csv": (".csv",),
+    "html": (".html", ".htm"),
+    "markdown": (".md",),
+    "latex": (".tex",),
+}
+_OTHER_PROGRAMS = (".xlsx", ".xlsm", ".xls", ".ods", ".docx", ".doc", ".parquet")
 PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -60,13 +69,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--sheet", metavar="NAME", help="of a workbook (default: the first that has the columns)")
     add("--header-row", type=int, metavar="N", help="the row that names the columns, from 1")
     add("--last-row", type=int, metavar="N", help="the last row of data")
+    rows: dict[str, Any] = columns | {"metavar": "N", "type": int, "default": []}
+    add("--skip-rows", **rows, help="rows to leave out, such as one of units")
     add("--keep-totals", action="store_true", help="take rows that look like totals as data")
     add("--pad-rows", action="store_true", help="take the last cells of a short row as missing")
-    marks = f"what means missing, beside an empty cell (default: {' '.join(MISSING_MARKS)})"
-    add("--na", nargs="*", metavar="TEXT", default=MISSING_MARKS, help=marks)
+    marks = f"more that means missing, beside {' '.join(MISSING_MARKS)}; alone, only empty cells do"
+    add("--na", nargs="*", action="extend", metavar="TEXT", help=marks)
 
     add = fit.add_argument_group("output").add_argument
-    add("--format", choices=["text", "json", "csv", "html", "markdown", "latex"], default="text")
+    add("--format", choices=[*FORMATS], help="(default: by the ending of --output, or text)")
     add("--output", type=Path, metavar="FILE", help="a new file (default: standard output)")
     add("--plots", type=Path, metavar="FILE", help="a new .png, .svg or .pdf file of diagnostics")
     return parser
@@ -86,6 +97,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         if getattr(options, name) is not None and not options.bootstrap:
             raise ValueError(f"--{name} belongs to the bootstrap: add --bootstrap N.")
     options.cov = _covariance(options)
+    options.na = [] if options.na == [] else [*MISSING_MARKS, *(options.na or ())]
+    options.format = _format(options.format, options.output)
     _check_targets(options.output, options.plots)
     return options
 
@@ -105,6 +118,16 @@ def _covariance(options: argparse.Namespace) -> Any:
     if options.cluster:
         return regrax.Cluster(tuple(options.cluster), name)
     return regrax.NeweyWest(options.lags) if name == "newey-west" else name
+
+
+def _format(chosen: str | None, output: Path | None) -> str:
+    ending = output.suffix.lower() if output else ""
+    if ending in (*_OTHER_PROGRAMS, *PICTURES):
+        raise ValueError(
+            f"--output cannot write a {ending} file. A spreadsheet opens .csv, a word processor "
+            ".html, and --plots makes pictures."
+        )
+    return chosen or next((name for name, endings in FORMATS.items() if ending in endings), "text")
 
 
 def _check_targets(output: Path | None, plots: Path | None) -> None:

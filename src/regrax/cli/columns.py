@@ -10,7 +10,8 @@ from regrax.cli.rows import DataRows
 from regrax.inputs import checks
 from regrax.inputs.checks import listed
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d(\.\d+)?)?$"
+_TRUTHS = {"true": True, "false": False}
 
 
 class Columns:
@@ -88,22 +89,35 @@ class Columns:
     def _parsed(self, name: str, text: pl.Series, must_be_numbers: bool) -> pl.Series:
         if text.drop_nulls()[0].lower() in _TRUTHS:
             truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None)
-            readings = {".": truths}
+            readings = {".": truths.cast(pl.Boolean)}
         else:
             marks = self._decimal or numerals.possible_marks(text) or numerals.MARKS
             readings = {mark: numerals.values(text, mark) for mark in marks}
         best = max(readings.values(), key=pl.Series.count)
         if best.count() < text.count():
-            if 2 * best.count() < text.count() and not must_be_numbers:
-                return self.labels(name)
+            numbers, words = best.drop_nulls(), text.filter(best.is_null()).drop_nulls()
+            few = len(numbers) < len(words) and numbers.n_unique() <= words.n_unique()
+            if few and not must_be_numbers:
+                return self._dates_or_labels(name, text)
             remedy = "" if must_be_numbers else " If the column holds labels, pass --factor."
-            place = self._place(name, text, best.is_null())
-            raise ValueError(f"{place} is not a number. Correct it, or list it in --na.{remedy}")
+            raise ValueError(
+                f"{self._place(name, text, best.is_null())} is not a number. Correct it, list it "
+                f"in --na, or leave its row out with --skip-rows.{remedy}"
+            )
         complete = {mark: x for mark, x in readings.items() if x.count() == text.count()}
         if len(complete) == 2 and (differ := complete["."] != complete[","]).any():
             best = complete[self._mark_of_file(self._place(name, text, differ), text)]
         self._check_one_unit(name, text)
         return best
+
+    def _dates_or_labels(self, name: str, text: pl.Series) -> pl.Series:
+        """Only dates that put the year first, as a workbook's do here, leave no doubt."""
+        if text.str.contains(_ISO_DATE).all():
+            dates = text.str.replace("T", " ").str.replace(r"^(.{10})$", "${1} 00:00:00")
+            dates = dates.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
+            if dates.count() == text.count():
+                return dates
+        return self.labels(name)
 
     def _place(self, name: str, text: pl.Series, wrong: pl.Series) -> str:
         position = (wrong & text.is_not_null()).arg_true()[0]

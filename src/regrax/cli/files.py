@@ -4,8 +4,10 @@ import csv
 import io
 import itertools
 import math
+import re
 import sys
 import unicodedata
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +23,11 @@ SEPARATORS = ",;\t|"
 HEAD_ROWS = 50
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_COMMENTS = re.compile(rb'(?:\xef\xbb\xbf)?(?:[ \t"]*#.*\n|[ \t\r]*\n)*')
+# A character of private use, which stands in for a quote while the cells are split.
+_STRAY_QUOTE = "\ue000"
+# A sheet is read as a whole grid, so one that is this large must be a fiftieth full.
+_MOST_SPARSE_CELLS = 5_000_000
 _SPARE = ("spare", "second spare")
 
 
@@ -90,9 +97,9 @@ class _Header(NamedTuple):
     position: int
 
 
-def _header(rows: Sequence[Sequence[str]], reading: Reading) -> _Header:
+def _header(rows: Sequence[Sequence[str]], reading: Reading, comments: int = 0) -> _Header:
     found = [_Header(0, False, 0, 0)]
-    for position, row in enumerate(rows[: reading.header_row or HEAD_ROWS]):
+    for position, row in enumerate(rows[: reading.header_row or comments + HEAD_ROWS]):
         if reading.header_row in (None, position + 1):
             cells = [*filter(None, map(tidy_name, row))]
             mentioned = sum(map(reading.mentions, set(cells)))
@@ -125,10 +132,13 @@ def _delimited(data: bytes, reading: Reading) -> Sheet:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     # The separator is the one that makes a row name the columns. Counting fields, as sniffers
     # do, goes wrong where decimal commas meet a title or a footnote.
-    count = HEAD_ROWS + (reading.header_row or HEAD_ROWS)
+    comments = _COMMENTS.match(data)[0].count(b"\n")  # type: ignore[index]
+    count = HEAD_ROWS + (reading.header_row or comments + HEAD_ROWS)
     csv.field_size_limit(2**31 - 1)
     heads = {mark: list(_records(data, mark, count)) for mark in SEPARATORS}
-    headers = {mark: _header([row for row, _ in head], reading) for mark, head in heads.items()}
+    headers = {
+        mark: _header([row for row, _ in head], reading, comments) for mark, head in heads.items()
+    }
     separator = max(headers, key=headers.__getitem__)
     rows, position = [row for row, _ in heads[separator]], -headers[separator].position
     names = _names(rows, headers[separator], reading)
@@ -142,10 +152,25 @@ def _delimited(data: bytes, reading: Reading) -> Sheet:
             f"{len(names) + 1}. Name every column, and quote numbers that hold {separator!r}."
         )
 
-    body = _Body(data, separator, heads[separator][position][1], position + 2)
+    below = b"".join(data.split(b"\n", lines := heads[separator][position][1])[lines:])
+    body = _Body(_without_stray_quotes(below, separator, len(names)), separator, position + 2)
     cells = body.cells(names, sample, reading)
     short_rows = body.short_rows(cells, names)
+    if len(body.data) > len(below):
+        cells = cells.with_columns(pl.col(pl.String).str.replace_all(_STRAY_QUOTE, '"'))
     return Sheet(names, cells, body.first_row, separator == ",", short_rows=short_rows)
+
+
+def _without_stray_quotes(data: bytes, separator: str, width: int) -> bytes:
+    """A quote that encloses no cell, as an inch sign or a ditto mark does not, is only text."""
+    if b'"' not in data:
+        return data
+    mark = re.escape(separator)
+    # A quote alone in its cell opens nothing if a whole row would lie inside.
+    ditto = rf'"(?=[{mark}\r\n])(?=[^"\n]*\n)(?:[^"{mark}]*+{mark}){{{width - 1}}}'
+    cell = rf'(?<![^{mark}\n])(?!{ditto})"(?:[^"]++|"")*+"(?=[{mark}\r\n]|\Z)'
+    pattern = rf'((?:[^"]++|{cell})*+)("?)'.encode()
+    return re.sub(pattern, lambda found: found[1] + _STRAY_QUOTE.encode() * len(found[2]), data)
 
 
 class _Body(NamedTuple):
@@ -153,7 +178,6 @@ class _Body(NamedTuple):
 
     data: bytes
     separator: str
-    lines_above: int
     first_row: int
 
     def _scan(self, types: dict[str, Any]) -> pl.LazyFrame:
@@ -161,7 +185,6 @@ class _Body(NamedTuple):
             self.data,
             separator=self.separator,
             has_header=False,
-            skip_lines=self.lines_above,
             schema=types,
             missing_columns="insert",
             extra_columns="ignore",
@@ -208,9 +231,13 @@ def _workbook(data: bytes, reading: Reading) -> Sheet:
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         if reading.sheet is not None and reading.sheet not in book.sheet_names:
             raise ValueError(f"There is no sheet {reading.sheet!r} among {book.sheet_names}.")
-        titles = book.sheet_names if reading.sheet is None else [reading.sheet]
+        visible = calamine.SheetVisibleEnum.Visible
+        titles = [reading.sheet or ""]
+        if reading.sheet is None:
+            titles = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+            _refuse_stray_cells(data)
         sheets = {title: book.get_sheet_by_name(title, load_merged_cells=True) for title in titles}
-    except calamine.CalamineError as error:
+    except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot read the workbook: {error}") from None
 
     def rows(title: str, count: int | None = None) -> list[list[str]]:
@@ -231,6 +258,25 @@ def _workbook(data: bytes, reading: Reading) -> Sheet:
     cells = pl.DataFrame(grid[position + 1 :], schema=schema, orient="row")
     notes = (f"Read the sheet {title!r}.",) * (len(titles) > 1)
     return Sheet(names, cells, position + 2, True, notes)
+
+
+def _refuse_stray_cells(data: bytes) -> None:
+    archive = zipfile.ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
+    for part in archive.infolist() if archive else ():
+        # A larger part holds so many cells that its grid cannot be nearly empty.
+        if archive and "worksheets/sheet" in part.filename and part.file_size < 1 << 24:
+            cells = re.findall(rb'<c r="([A-Z]+)(\d+)"[^>]*(?<!/)>', archive.read(part))
+            places = [
+                (int(row), sum(26**j * (x - 64) for j, x in enumerate(at[::-1])))
+                for at, row in cells
+            ]
+            size = math.prod(map(max, zip(*places, strict=True)))
+            if size > max(_MOST_SPARSE_CELLS, 50 * len(cells)):
+                far = b"".join(cells[places.index(max(places, key=math.prod))]).decode()
+                raise ValueError(
+                    f"A sheet has a stray cell at {far}, far from the rest. Delete it, or name the "
+                    "sheet to read with --sheet."
+                )
 
 
 def _cell_text(value: Any) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -27,19 +28,31 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError(renumbered(str(error), model.rows.numbers)) from None
         drawn = picture(model, findings, options.plots.suffix) if options.plots else None
     text = rendered(findings, options.format)
-    if drawn is not None:
-        with options.plots.open("xb") as file:
-            file.write(drawn)
-    if options.output:
-        with options.output.open("xb") as file:
-            file.write(text.encode())
-    else:
+    files = {options.plots: drawn, options.output: text.encode()}
+    _write_all({path: content for path, content in files.items() if path and content})
+    if not options.output:
         # A console that cannot show a column's name must not cost the user the results.
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     if options.format == "csv":
         for note in findings.all_notes():
             print(f"regrax: note: {note}", file=sys.stderr)
+
+
+def _write_all(files: dict[Path, bytes]) -> None:
+    """All or none, so that nothing is left to block another try."""
+    made = []
+    try:
+        for path, content in files.items():
+            with path.open("xb") as file:
+                made.append(path)
+                file.write(content)
+    except BaseException as error:
+        for each in made:
+            each.unlink()
+        if isinstance(error, OSError):
+            error.filename = str(path)
+        raise
 
 
 def _findings(model: Model, options: argparse.Namespace) -> Findings:

@@ -13,10 +13,19 @@ import polars as pl
 from regrax.cli import files
 from regrax.cli.columns import Columns
 from regrax.cli.rows import DataRows
-from regrax.inputs.tables.expressions import columns_read
 from regrax.inputs.tables.formulas import Formula, of_columns, parse
+from regrax.inputs.tables.syntax import columns_read
 
 _FEWEST_SUSPECT_LEVELS = 6
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])id$|^(id[\W_].*|index|row|case|obs|no\.?|nr\.?|#)$)|[a-z]I[Dd]$"
+)
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(\d{{4}}([-/.]\d\d?){{2}}|(\d\d?[-/.]){{2}}(\d\d){{1,2}}"
+    rf"|(\d\d?\W+{_MONTH}|{_MONTH} \d\d?)\W+(\d\d){{1,2}})([ T]|$)",
+    re.IGNORECASE,
+)
 
 
 class Model(NamedTuple):
@@ -84,7 +93,8 @@ def _load(options: argparse.Namespace) -> Model:
         ordered = [frame[x] for x in dict.fromkeys(columns.names) if x in frame.columns]
         return Model((options.formula, pl.DataFrame(ordered)), common, groups, rows)
     # Labels and weights go as columns, not by name, so that they can be predictors too.
-    predictors = [frame[x] for x in (options.y, *(options.x or others))]
+    chosen = options.x or _chosen_predictors(frame, others, rows.notes)
+    predictors = [frame[x] for x in (options.y, *chosen)]
     return Model((pl.DataFrame(predictors), options.y), common, groups, rows)
 
 
@@ -121,11 +131,38 @@ def _typed_frame(
 
 
 def _refuse_identifier(name: str, column: pl.Series) -> None:
+    """Names and dates, which would each get a coefficient."""
+    first = str(column.drop_nulls()[0])[:60]
+    if column.dtype.is_temporal() or (column.dtype == pl.Enum and _DATE.match(first)):
+        raise ValueError(
+            f"Column {name!r} holds dates, such as {first!r}. Choose the predictors with --x, or "
+            "pass --factor for a level for each date."
+        )
     if column.dtype == pl.Enum:
         levels = column.drop_nulls().n_unique()
         if levels >= _FEWEST_SUSPECT_LEVELS and 2 * levels > column.count():
             raise ValueError(
-                f"Column {name!r} holds text, such as {column.drop_nulls()[0][:60]!r}, with "
-                f"{levels:,} different values in {column.count():,} rows. Choose the predictors "
-                "with --x, or pass --factor if these are levels."
+                f"Column {name!r} holds text, such as {first!r}, with {levels:,} different values "
+                f"in {column.count():,} rows. Choose the predictors with --x, or pass --factor if "
+                "these are levels."
             )
+
+
+def _chosen_predictors(frame: pl.DataFrame, names: tuple[str, ...], notes: list[str]) -> list[str]:
+    """Of all the other columns, those that can be meant as predictors."""
+    chosen, choose = [], "Choose the predictors with --x."
+    for name in names:
+        column = frame[name].drop_nulls()
+        if column.dtype == pl.Enum and column.n_unique() == 1:
+            notes.append(
+                f"Column {name!r} was left out, since all its cells are the same. {choose}"
+            )
+            continue
+        chosen.append(name)
+        if not column.dtype.is_numeric() or (column.head(1000) % 1 != 0).any():
+            continue
+        if _IDENTIFIER.search(name) and 2 * column.n_unique() > len(column):
+            raise ValueError(f"Column {name!r} seems to identify the rows. {choose}")
+        if len(names) > 1 and (column.diff() == 1).all():
+            notes.append(f"Column {name!r} counts the rows, and was fitted as a trend. {choose}")
+    return chosen

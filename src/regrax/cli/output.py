@@ -35,7 +35,7 @@ class Findings(NamedTuple):
         dropped = int(np.sum(self.fit.n_dropped))
         status = self.fit.status | (self.resampled.values["status"] if self.resampled else 0)
         notes = [f"Rows dropped for missing values: {dropped:,}."] * bool(dropped)
-        return self.notes + notes + status_notes(status)
+        return self.notes + notes + self.fit._notes(status)
 
 
 def rendered(findings: Findings, format: str) -> str:
@@ -81,7 +81,7 @@ def _bootstrap_report(findings: Findings, resampled: Resampled) -> Report:
     if failed := int(values["n_failed"].sum()):
         notes.append(f"Failed resamples: {failed:,}.")
     tables = [table(*_by_term(fit, _spread(resampled)))] * (len(fit) <= MOST_LISTED_GROUPS)
-    notes += [*status_notes(values["status"]), speed]
+    notes += [*status_notes(values["status"], None, fit.groups), speed]
     return Report("Bootstrap within each group", tables, notes)
 
 

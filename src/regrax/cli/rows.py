@@ -1,4 +1,4 @@
-"""Which rows of a sheet are data, and not blanks, footnotes or totals."""
+"""Which rows of a sheet are data, and not blanks, footnotes or summaries of the others."""
 
 import argparse
 import re
@@ -12,31 +12,36 @@ from regrax.cli.files import Sheet
 from regrax.inputs.checks import listed
 
 _FOOTNOTE = re.compile(r"(sources?|notes?)\s*:", re.IGNORECASE)
-_MOST_FOOTER_ROWS = 20
+_MOST_FOOTNOTES = 20
 
 
 class DataRows:
     """`cells` has the column "row", then the sheet's by position. `notes` says what is left out."""
 
     def __init__(self, sheet: Sheet, options: argparse.Namespace) -> None:
-        self.notes = list(sheet.notes)
-        self._last_row, self._keeps_totals = options.last_row, options.keep_totals
+        self.notes, self._keeps_totals = list(sheet.notes), options.keep_totals
+        # The user has said that this row is data.
+        self._last_row = options.last_row
         cells = sheet.cells.rename({name: str(j) for j, name in enumerate(sheet.cells.columns)})
         cells = cells.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
         self.cells = cells.with_row_index("row", sheet.first_row)
         if all(column.has_nulls() for column in cells):
             self.cells = self.cells.filter(pl.any_horizontal(pl.exclude("row").is_not_null()))
-        text = () if options.keep_totals else cells.select(pl.col(pl.String))
-        # The columns in which a row may be labelled as a total.
-        self._suspects = [x.name for x in text if x.str.contains(totals.WORDS).any()]
-        if options.last_row is None:
-            self._leave_out_footer()
-        else:
+        for row in set(options.skip_rows) - set(self.numbers) if options.skip_rows else ():
+            raise ValueError(f"--skip-rows names row {row}, which is not a row of data.")
+        if options.skip_rows:
+            self.cells = self.cells.filter(~pl.col("row").is_in(options.skip_rows))
+        if options.last_row is not None:
             self.cells = self.cells.filter(pl.col("row") <= options.last_row)
-        self._leave_out_totals_among_numbers()
+        for _ in range(min(_MOST_FOOTNOTES, len(self.cells) - 1) * (options.last_row is None)):
+            row, *last = self.cells.row(-1)
+            if not _is_footnote(last):
+                break
+            self._leave_out([row], "a footnote", f"--last-row {row}")
         if self.cells.is_empty():
             raise ValueError("The file has no rows of data.")
-        if sheet.short_rows and not options.pad_rows:
+        self._labelled = np.zeros(len(self.cells), bool) if options.keep_totals else self._labels()
+        if not options.pad_rows:
             self._refuse_any(sheet.short_rows)
 
     @property
@@ -44,8 +49,7 @@ class DataRows:
         """The file's number for each row."""
         return self.cells["row"].to_numpy()
 
-    def _leave_out(self, positions: Array, what: str, remedy: str) -> None:
-        rows = self.numbers[positions].tolist()
+    def _leave_out(self, rows: list[int], what: str, remedy: str) -> None:
         subject, them = ("Row {} was", "it") if len(rows) == 1 else ("Rows {} were", "them")
         self.notes.append(
             f"{subject.format(listed(rows))} left out as {what}; {remedy} keeps {them}."
@@ -53,72 +57,64 @@ class DataRows:
         self.cells = self.cells.filter(~pl.col("row").is_in(rows))
 
     def _refuse_any(self, short_rows: tuple[int, ...]) -> None:
-        if len(short := np.intersect1d(short_rows, self.numbers)):
+        if short_rows and len(short := np.intersect1d(short_rows, self.numbers[~self._labelled])):
             raise ValueError(
                 f"Row {short[0]} has fewer cells than the header, so they may stand in the wrong "
                 "columns. Correct it or, if only its last cells are left off, pass --pad-rows."
             )
 
-    def _leave_out_footer(self) -> None:
-        for _ in range(min(_MOST_FOOTER_ROWS, len(self.cells) - 1)):
-            row, *last = self.cells.row(-1)
-            if _is_footnote(last):
-                self._leave_out([-1], "a footnote", f"--last-row {row}")
-            elif any(_ends_in_summary(self.cells[name]) for name in self._suspects):
-                self._leave_out([-1], "a summary of the others", f"--last-row {row}")
-            else:
-                break
-
-    def _leave_out_totals_among_numbers(self) -> None:
-        """In a column of numbers, such as years, the word cannot be data."""
-        for name in self._suspects:
-            column = self.cells[name]
-            if numerals.holds_numbers(column.head(numerals.SAMPLE_ROWS).drop_nulls().to_list()):
-                labelled = totals.matching([column], totals.BARE_TOTAL)
-                if labelled.any():
-                    self._leave_out(labelled, "summing up other rows", "--keep-totals")
+    def _labels(self) -> Array:
+        """The rows that are labelled as summaries. None will be fitted, so their labels can go."""
+        text = [column for column in self.cells if column.dtype == pl.String]
+        marks = [totals.label_cells(column) for column in text]
+        found = np.logical_or.reduce(
+            [np.zeros(len(self.cells), bool), *(x.to_numpy() for x in marks)]
+        )
+        found = totals.with_footer(found, text) & (self.numbers != (self._last_row or 0))
+        if found.any():
+            # A word in a column of numbers, such as years, would stop that column being read.
+            is_word = pl.lit(pl.Series(found)) & pl.col(pl.String).str.contains(r"\p{L}{2}")
+            self.cells = self.cells.with_columns(pl.when(~is_word).then(pl.col(pl.String)))
+        return found
 
     def without_totals(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """The model's typed columns, response first, less the rows that sum up others."""
-        numeric = [column for column in frame if column.dtype.is_numeric()]
-        if self._keeps_totals or not numeric:
-            return frame
-        found = self._labelled_totals(numeric) if self._suspects else np.zeros(len(frame), bool)
-        if not found.any():
-            found[totals.unlabelled(numeric)] = True
-        if self.numbers[found].tolist() in ([], [self._last_row]):
-            return frame
-        self._leave_out(found, "summing up other rows", "--keep-totals")
-        return frame.filter(~found)
+        """The model's typed columns, response first, less the rows that sum up others.
 
-    def _labelled_totals(self, numeric: list[pl.Series]) -> Array:
-        text = [self.cells[name] for name in self._suspects]
-        named = totals.matching(text, totals.TOTAL)
-        any_summary = named | totals.matching(text, totals.OTHER_SUMMARY, in_runs=False)
-        if not any_summary.any():
-            return any_summary
-        values = np.column_stack([column.cast(pl.Float64).to_numpy() for column in numeric])
-        # Rows with a gap are dropped whatever they are.
-        complete = ~np.isnan(values).any(axis=1)
-        for labelled in (any_summary, named):
-            confirmed = totals.summarises(values, labelled)
-            doubtful = labelled & complete & ~confirmed
-            if confirmed.any() and not doubtful.any():
-                return labelled
-        doubtful &= self.numbers != self._last_row
-        # A film called Total Recall is data, but not a wrong subtotal among right ones.
-        if confirmed.sum() < doubtful.sum():
-            refused = doubtful & totals.matching(text, totals.BARE_TOTAL)
-        else:
-            refused = doubtful
-        if refused.any():
-            raise ValueError(
-                f"Row {self.numbers[refused][0]} is labelled as a total, but is not the sum or "
-                "mean of the rows beside it. Remove it or, if it is data, pass --keep-totals."
+        A row goes only if its label and its numbers agree. If just one speaks, the user must say.
+        """
+        numeric, labelled = frame.select(pl.selectors.numeric()), self._labelled
+        if self._keeps_totals:
+            return frame
+        numbers = (
+            numeric.cast(pl.Float64).to_numpy() if numeric.width else np.zeros((len(frame), 1))
+        )
+        if labelled.any():
+            doubtful = labelled & ~totals.confirmed(numbers, labelled) & ~np.isnan(numbers[:, 0])
+            _refuse(
+                self.numbers[doubtful],
+                "labelled as a total, but not the sum or mean of the rows nearby",
             )
-        if kept := self.numbers[named & complete].tolist():
-            self.notes.append(f"Kept as data, though a cell says total: row {listed(kept)}.")
-        return np.zeros(len(named), bool)
+            self._leave_out(
+                self.numbers[labelled].tolist(), "summing up other rows", "--keep-totals"
+            )
+            frame, numbers = frame.filter(~labelled), numbers[~labelled]
+        _refuse(
+            np.setdiff1d(self.numbers[totals.unlabelled(numbers)], self._last_row or 0),
+            "the sum of other rows, but not labelled as a total",
+        )
+        return frame
+
+
+def _refuse(rows: Array, problem: str) -> None:
+    if len(rows):
+        subject = (
+            f"Row {rows[0]} is" if len(rows) == 1 else f"Rows {listed(rows.tolist())} are each"
+        )
+        numbers = " ".join(map(str, rows[:50]))
+        raise ValueError(
+            f"{subject} {problem}. Pass --skip-rows {numbers} to leave that out, or --keep-totals "
+            "to take as data every row that is not skipped."
+        )
 
 
 def renumbered(message: str, numbers: Array) -> str:
@@ -136,8 +132,3 @@ def _is_footnote(cells: list[object]) -> bool:
         return False
     # Separators in its text split a footnote into cells.
     return bool(_FOOTNOTE.match(first)) or not (others or numerals.holds_numbers([first]))
-
-
-def _ends_in_summary(column: pl.Series) -> bool:
-    """Whether the last cell calls its row a summary, by a word that no other cell has."""
-    return column[-1:].str.contains(totals.BARE_SUMMARY).any() and (column == column[-1]).sum() == 1

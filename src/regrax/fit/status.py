@@ -34,7 +34,7 @@ class Status(enum.IntFlag):
 
 EXPLANATIONS = {
     Status.NONFINITE: "the data hold NaN or infinity, so every statistic is NaN",
-    Status.ALIASED: "a column is collinear with earlier ones, so its statistics are NaN",
+    Status.ALIASED: "a column is collinear with others, so its statistics are NaN",
     Status.NO_RESIDUAL_DF: "too few rows are left for standard errors and tests",
     Status.CONSTANT_Y: "y is constant, so R-squared and the tests are undefined",
     Status.PERFECT_FIT: "the fit is perfect to rounding, so the tests are undefined",

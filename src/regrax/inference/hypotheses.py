@@ -19,11 +19,12 @@ from regrax.backend.arrays import (
     updated,
     where,
 )
-from regrax.backend.control import each, scan, unless_needless
+from regrax.backend.control import each, scan, unless_needless, when
 from regrax.backend.varying import varying_like
 from regrax.fit.geometry import Geometry, standard_errors, wald_form
 from regrax.fit.statistics import Estimate
 from regrax.fit.status import FATAL, Status, flag, has
+from regrax.linalg.elimination import eliminate
 
 
 class Statistic(NamedTuple):
@@ -132,12 +133,13 @@ def term_tests(fit: Estimate, members: Array, relatives: Array) -> TermTests:
     live = xp.diag(~fit.geometry.aliased).astype(fit.coef.dtype)
 
     def picked(positions: Array) -> Array:
-        return (positions[:, None] == xp.arange(p)).astype(live.dtype) @ live
+        return (positions[:, None] == xp.arange(p)).astype(live.dtype)
 
     def test(term: tuple[Array, Array]) -> tuple[Array, ...]:
-        own = directions = picked(term[0])
+        own = directions = picked(term[0]) @ live
         if term[1] is not None:
-            both = xp.concatenate([picked(term[1]), own]) @ fit.geometry.coefficient_coordinates()
+            both = _testable(picked(xp.concatenate(term[::-1])), fit.geometry)
+            both = both @ fit.geometry.coefficient_coordinates()
             directions = _orthonormal_rows(both, both[:, 0] * 0)[0][len(term[1]) :]
         values = directions @ fit.effects
         f, df = _f_statistic(fit, directions, values)
@@ -146,6 +148,23 @@ def term_tests(fit: Estimate, members: Array, relatives: Array) -> TermTests:
     together = None if p > 32 else len(members)
     ss, df, f, df_denominator = each(test, (members, relatives), together)
     return TermTests(ss, df, f, df_denominator, fit.ss_residual, fit.df_resid, fit.status)
+
+
+def _testable(chosen: Array, geometry: Geometry) -> Array:
+    """Rows that span the estimable combinations of the coefficients that rows of `chosen` pick.
+
+    Each combines its own coefficient with earlier ones only, and is 0 if none is estimable.
+    """
+    outside = geometry.aliased & ~chosen.any(axis=0)
+    chosen = where(geometry.aliased, 0, chosen)
+
+    def unconfounded() -> Array:
+        relations = split_length(where(outside, chosen @ geometry.basis, 0).T)[0]
+        gram = relations.T @ relations
+        swept = eliminate(gram, by_precision(gram, double=1e-12, single=1e-5) * gram.diagonal())
+        return where(swept.usable[:, None], 0, swept.residualiser.T) @ chosen
+
+    return when(outside.any(), unconfounded, chosen)
 
 
 def nested(restricted: Estimate, full: Estimate) -> Statistic:

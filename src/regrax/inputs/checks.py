@@ -4,7 +4,7 @@ import difflib
 import numbers
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from regrax.backend.arrays import Array, broadcast_shape
 from regrax.backend.placement import fetched, is_traced
+from regrax.report.common import listed as listed
 from regrax.report.common import status_notes
 
 
@@ -19,25 +20,21 @@ class RegraxWarning(UserWarning):
     """Some models have a nonzero `status`."""
 
 
-def warn_about(status: Array, detail: str = "") -> None:
+def warn_about(status: Array, notes: Callable[[Array], list[str]] = status_notes) -> None:
+    """`notes` are made of the status only if it is not 0."""
     if is_traced(status) or not np.count_nonzero(status := fetched(status)):
         return
     frame: Any = sys._getframe()
     depth = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("regrax."):
         frame, depth = frame.f_back, depth + 1
-    warnings.warn(" ".join([*status_notes(status), detail]).strip(), RegraxWarning, depth)
+    warnings.warn(" ".join(notes(status)), RegraxWarning, depth)
 
 
 def suggestion(word: Any, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
-
-
-def listed(names: Sequence[Any], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def choice(name: str, value: Any, allowed: Sequence[str]) -> str:

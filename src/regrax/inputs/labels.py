@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.backend.arrays import static
+from regrax.fit.statistics import Estimate
 from regrax.inputs import checks
 
 INTERCEPT = "Intercept"
@@ -50,6 +51,11 @@ class Labels:
             return self.groups
         numbered = enumerate(self.predictors, int(self.intercept))
         return tuple(TermGroup(name, (j,), frozenset([name])) for j, name in numbered)
+
+    def with_true_columns(self, fit: Estimate) -> Estimate:
+        """A fit that knows how the columns that were fitted as zeros follow from the others."""
+        found = self.encoding and self.encoding.relations
+        return self.encoding.restored(fit) if found else fit
 
     def positions(self, terms: str | int | Sequence[str | int]) -> list[int]:
         """Where some coefficients lie. The name of a factor stands for all of its columns."""

@@ -119,6 +119,8 @@ def _as_array(name: str, values: Any) -> Array:
         what = "missing" if values is None else "sparse; pass it through .toarray()"
         raise TypeError(f"{name} is {what}.")
     try:
+        if _holds_masks(values):
+            return np.stack([_as_array(name, part) for part in values])
         if isinstance(values, list | tuple) and values and _starts_with_jax(values):
             return jnp.asarray(values)
         return np.asarray(values)
@@ -126,6 +128,13 @@ def _as_array(name: str, values: Any) -> Array:
         return jnp.asarray(values)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular: {error}") from None
+
+
+def _holds_masks(values: Any) -> bool:
+    """Whether a list holds masked arrays, whose masks NumPy would lose."""
+    if not isinstance(values, list | tuple) or not values or np.isscalar(values[0]):
+        return False
+    return any(isinstance(x, np.ma.MaskedArray) or _holds_masks(x) for x in values)
 
 
 def _starts_with_jax(values: Any) -> bool:

@@ -10,18 +10,25 @@ from regrax.backend.arrays import Array, Constant, Tree, leaves, namespace
 from regrax.backend.placement import fetched, is_traced
 from regrax.fit.rows import Data, Model, Rows
 from regrax.fit.status import FATAL, Status
-from regrax.inference.covariance import Method
+from regrax.inference.covariance import Dependence, Method
 from regrax.inputs import checks, covariances
-from regrax.inputs.codes import as_labels, has_label, refuse_nested
+from regrax.inputs.codes import as_labels, distinct_labels, has_label, refuse_nested
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
 from regrax.inputs.narrowing import narrowed_data, on_narrow_device
 from regrax.inputs.precision import Precision, as_numbers, resolution_of
-from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, read_source
+from regrax.inputs.tables.encoding import Purpose
+from regrax.inputs.tables.order import require_time_order
+from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, index_of, read_source
 from regrax.many.models import map_fits
+from regrax.many.stacked import fit_stacked
+from regrax.report.common import status_notes
+from regrax.report.subjects import term_subjects
 from regrax.runtime.batching import Batched
 from regrax.runtime.programs import portable
 from regrax.runtime.sharding import on_shards
 from regrax.runtime.work import Schedule
+
+_ABOUT_TERMS = Status.ALIASED | Status.UNDEFINED_SE | Status.NEGATIVE_VARIANCE
 
 
 class Problem(NamedTuple):
@@ -36,6 +43,8 @@ class Problem(NamedTuple):
     drops: bool = False
     # The sorted labels of those `extras` that came as text and are now ranks.
     levels: Mapping[str, Array] = {}
+    # The data's pandas index, if they have one.
+    index: Any = None  # type: ignore[assignment]
 
     def n_dropped(self, shape: tuple[int, ...]) -> Array:
         keep = self.data.rows.keep
@@ -64,13 +73,33 @@ class Problem(NamedTuple):
         self.report(result.status)
         return result
 
-    def report(self, status: Array, detail: str = "", only: int = -1) -> None:
-        """Raise if the one model, or an input that all share, is unusable; else warn."""
+    def report(
+        self, status: Array, notes: Callable[[Array], list[str]] | None = None, only: int = -1
+    ) -> None:
+        """Raise if the one model, or an input that all share, is unusable; else warn.
+
+        A result that can name what its status is about gives its `notes`.
+        """
         if is_traced(status) or not np.count_nonzero(status := fetched(status) & only):
             return
         if np.all(status & int(Status.BAD_WEIGHTS)) or (status.ndim == 0 and status & FATAL):
             self._raise_bad_value()
-        checks.warn_about(status, detail)
+        checks.warn_about(
+            status, notes or (lambda status: status_notes(status, self.subjects(status)))
+        )
+
+    def subjects(self, status: Array) -> dict[Status, str]:
+        """For results that do not hold their fit, which is made again to name the terms."""
+        if not np.any(status & int(_ABOUT_TERMS)) or is_traced(self.data):
+            return {}
+        fit = jax.tree.map(fetched, self.run(fit_stacked, self.data, self.method, Schedule()))
+        return term_subjects(self.labels.with_true_columns(fit), self.labels)
+
+    def require_time_order(self, subject: str) -> None:
+        if self.index is not None:
+            groups = self.extras.get("groups", 0)
+            codes = None if np.ndim(groups) != 1 else distinct_labels(groups).codes
+            require_time_order(subject, self.index, codes)
 
     def _raise_bad_value(self) -> None:
         if is_traced(self.data.rows):
@@ -123,6 +152,7 @@ def prepare(
     beside: Array = None,
     like: Precision | None = None,
     mask_y: bool = True,
+    purpose: Purpose = Purpose(),
 ) -> Problem:
     """With `outcomes`, y and any weights are (..., n, m), and the outcomes join the batch.
 
@@ -136,7 +166,8 @@ def prepare(
     columns = {name: values for name, values in given.items() if values is not None}
     for name in columns.keys() - NUMERIC_COLUMNS:
         refuse_nested(name, columns[name])
-    source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes)
+    source = read_source(X, y, checks.boolean("intercept", intercept), columns, outcomes, purpose)
+    index = None if type(X) is type(y) is np.ndarray else index_of(X, y)
     X, y, columns = _shaped(source, outcomes)
     rows = Rows(X, y, columns.pop("weights", None), columns.pop("frequencies", None))
     precision = Precision.of((rows, beside, columns if columns and is_traced(columns) else ()), key)
@@ -170,7 +201,12 @@ def prepare(
     stored = resolution_of(source.X, precision.real)
     model = Model(source.intercept, precision.real, (stored,) * k if stored else ())
     method = Method(model, resolved.covariance)
-    return Problem(data, method, schedule, labels, precision, columns, drops, source.levels)
+    problem = Problem(
+        data, method, schedule, labels, precision, columns, drops, source.levels, index
+    )
+    if cov.dependence is Dependence.TIME:
+        problem.require_time_order("A Newey-West covariance")
+    return problem
 
 
 def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:

@@ -211,6 +211,7 @@ class Blocks(SchemeOption):
         n, k = problem.data.rows.X.shape[-2:]
         if problem.data.rows.frequencies is not None:
             raise ValueError("Blocks need rows in time order, which frequencies do not have.")
+        problem.require_time_order("A block bootstrap")
         if self.length is not None and self.length >= n:
             raise ValueError(f"The block length, {self.length}, must be below the {n} rows.")
         _check_table(n, k, "rows")

@@ -1,23 +1,38 @@
 """Pieces that every summary shares: notes on status, and the digest of a batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from regrax.backend.arrays import Array
-from regrax.fit.status import EXPLANATIONS
+from regrax.fit.status import EXPLANATIONS, Status
 from regrax.report.tables import Table, table
 
+_MOST_NAMED = 5
 
-def status_notes(status: Array) -> list[str]:
-    """One sentence for each bit that is set, with the number of models in a batch."""
-    status = np.asarray(status)
-    notes = []
+
+def listed(names: Sequence[Any], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def status_notes(
+    status: Array, subjects: Mapping[Status, str] | None = None, models: Array = None
+) -> list[str]:
+    """One sentence for each bit that is set, with its `subjects` and, in a batch, its `models`."""
+    status, notes = np.asarray(status), []
     for bit, explanation in EXPLANATIONS.items():
-        if count := np.count_nonzero(status & int(bit)):
-            share = f" in {count:,} of {status.size:,} models" if status.ndim else ""
-            notes.append(f"{bit.name}{share}: {explanation}.")
+        marked = status & int(bit) != 0
+        if count := np.count_nonzero(marked):
+            scope = f" for {subjects[bit]}" if subjects and subjects.get(bit) else ""
+            if status.ndim:
+                places = [tuple(x) for x in np.argwhere(marked)[:_MOST_NAMED].tolist()]
+                names = [(x if x[1:] else x[0]) if models is None else models[x] for x in places]
+                shown = ", ".join(repr(str(x)) if isinstance(x, str) else str(x) for x in names)
+                more = ", ..." if count > len(names) else ""
+                scope = f" in {count:,} of {status.size:,} models ({shown}{more}){scope}"
+            notes.append(f"{bit.name}{scope}: {explanation}.")
     return notes
 
 

@@ -10,7 +10,6 @@ from regrax.report.common import (
     digest,
     interval_columns,
     percent,
-    status_notes,
 )
 from regrax.report.tables import Report, Table, number, table
 
@@ -67,7 +66,7 @@ def fit_report(fit: Any, level: float, names: dict[str, Any]) -> Report:
         notes.append(f"Rows dropped for missing values{scope}: {dropped:,}.")
     if fit.coef.dtype != np.float64:
         notes.append(f"Computed in {fit.coef.dtype}.")
-    return Report(batch_title(title, fit.shape), tables, notes + status_notes(fit.status))
+    return Report(batch_title(title, fit.shape), tables, notes + fit._notes(fit.status))
 
 
 def _anova_table(fit: Any, level: float) -> Table:

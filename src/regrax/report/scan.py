@@ -24,4 +24,4 @@ def scan_report(labels: Any, candidates: Array, columns: dict[str, Array], statu
         "The p-values are not adjusted for the number of tests; see adjust_p.",
     ]
     title = f"Scan for {labels.response}: {len(names):,} candidate{'s' * (len(names) != 1)}"
-    return Report(title, tables, notes + status_notes(status))
+    return Report(title, tables, notes + status_notes(status, None, np.asarray(candidates)))

@@ -13,8 +13,9 @@ from regrax.inference.collinearity import collinearity, condition_number
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import computed
-from regrax.report.common import interval_columns
+from regrax.report.common import interval_columns, status_notes
 from regrax.report.fit import fit_report
+from regrax.report.subjects import term_subjects
 from regrax.report.tables import Report
 from regrax.results import hypotheses, prediction, tails
 from regrax.results.base import Result, around, field, read_only, tidy_frame
@@ -122,6 +123,17 @@ class Fit(Result):
         return self._arrays.estimate
 
     @property
+    def _testable(self) -> Estimate:
+        """That estimate, for questions about combinations of the coefficients."""
+        return self.labels.with_true_columns(self._estimate)
+
+    def _notes(self, status: Array) -> list[str]:
+        host = self._on_host()
+        estimate = self.labels.with_true_columns(host._arrays.estimate)
+        models = next(iter(host._model_names().values()), None)
+        return status_notes(status, term_subjects(estimate, self.labels, host.aliased), models)
+
+    @property
     def n_dropped(self) -> Array:
         """(...) Rows left out for missing values."""
         return self.nobs * 0 if self._arrays.n_dropped is None else self._arrays.n_dropped
@@ -190,7 +202,7 @@ class Fit(Result):
         >>> rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7]).predict([6, 7]).round(3)
         array([7.267, 8.295])
         """
-        return prediction.means(self._estimate, self.labels, X)
+        return prediction.means(self._testable, self.labels, X)
 
     def residuals(self, X: Any, y: Any = None) -> Array:
         """(..., m) y - predict(X). A fit keeps no copy of its data, so pass them again.
@@ -198,14 +210,14 @@ class Fit(Result):
         A frame that holds the response is enough.
         """
         member = None if self.labels.outcomes is None else self._arrays.member
-        return prediction.residuals(self._estimate, self.labels, X, y, member)
+        return prediction.residuals(self._testable, self.labels, X, y, member)
 
     def prediction(self, X: Any, *, weights: Any = None) -> "prediction.Prediction":
         """Fitted values at X with their standard errors and intervals.
 
         `weights`, (..., m), are the precisions of the new observations; the default is 1.
         """
-        return prediction.with_errors(self._estimate, self.labels, X, weights)
+        return prediction.with_errors(self._testable, self.labels, X, weights)
 
     def wald_test(self, restrictions: Any, values: Any = 0) -> hypotheses.Test:
         """Test R coef = values by F = (Rb - v)' (R cov R')⁻¹ (Rb - v) / q.
@@ -217,11 +229,11 @@ class Fit(Result):
         >>> print(fit.wald_test("x1", 1).p.round(3), fit.wald_test([[1, -1]]).p.round(3))
         0.919 0.951
         """
-        return hypotheses.wald_test(self._estimate, self.labels, restrictions, values)
+        return hypotheses.wald_test(self._testable, self.labels, restrictions, values)
 
     def anova(self, kind: str = "sequential") -> hypotheses.Anova:
         """Test each term after those before it or, with kind="II", after all that lack it."""
-        return hypotheses.anova(self._estimate, self.labels, kind)
+        return hypotheses.anova(self._testable, self.labels, kind)
 
     def delta(self, function: Callable[[Array], Array]) -> hypotheses.Derived:
         """g(coef) with the standard error √(∇g' cov ∇g), for a JAX function of one (p,) vector.
@@ -231,7 +243,7 @@ class Fit(Result):
         >>> print(ratio.estimate.round(3), ratio.se.round(3))
         1.065 1.008
         """
-        return hypotheses.delta(self._estimate, function)
+        return hypotheses.delta(self._testable, function)
 
     @property
     def vif(self) -> Array:

@@ -17,6 +17,7 @@ from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import Precision, as_numbers, computed
 from regrax.report.common import batch_title, columns_table, interval_columns, status_notes
+from regrax.report.subjects import named
 from regrax.report.tables import Report, table
 from regrax.results import tails
 from regrax.results.base import Result, around, cell_names, field, tidy_frame
@@ -173,7 +174,11 @@ def wald_test(fit: Estimate, labels: Labels, restrictions: Any, values: Any) -> 
     )
     batch = Batched((fit, matrix, values), [*Batched.of(fit, fit.status.ndim).ranks, 2, 1])
     result = of_each(hypotheses.wald, batch)
-    checks.warn_about(result.status)
+
+    def notes(status: Array) -> list[str]:
+        return status_notes(status, {Status.UNDEFINED_F: named(labels.terms, fetched(matrix) != 0)})
+
+    checks.warn_about(result.status, notes)
     return Test(result, "Wald test")
 
 
@@ -238,8 +243,14 @@ def delta(fit: Estimate, function: Callable[[Array], Array]) -> Derived:
     result = Precision.of(fit).run(
         on_shards, _delta, Batched.of(fit, fit.status.ndim), Constant(own)
     )
-    checks.warn_about(result.status)
-    return Derived(result, None)
+    derived = Derived(result, None)
+
+    def notes(status: Array) -> list[str]:
+        values = named(derived._names, np.isnan(fetched(result.estimate)))
+        return status_notes(status, {Status.NOT_ESTIMABLE: values})
+
+    checks.warn_about(result.status, notes)
+    return derived
 
 
 _JITTED = type(jax.jit(abs))

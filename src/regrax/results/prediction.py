@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrax.backend.arrays import Array, blank, namespace, root
-from regrax.backend.placement import is_traced
+from regrax.backend.placement import fetched, is_traced
 from regrax.fit.statistics import Estimate
+from regrax.fit.status import Status
 from regrax.inference.hypotheses import Combination
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
@@ -15,6 +16,7 @@ from regrax.inputs.tables.frames import Frame, is_frame
 from regrax.inputs.tables.sources import check_indexes, later_source, named_matrix, new_points
 from regrax.many.predictions import predictions
 from regrax.report.common import batch_title, interval_columns, rows_table, status_notes
+from regrax.report.subjects import named
 from regrax.report.tables import Report
 from regrax.results.base import Result, around, field, tidy_frame
 from regrax.runtime.programs import portable
@@ -94,7 +96,13 @@ def _predict(fit: Estimate, labels: Labels, X: Any, errors: bool) -> Combination
         X = X - np.asarray(origin, np.float64)[..., None, :]
         fit = fit._replace(geometry=fit.geometry._replace(origin=None))
     result: Combination = Precision.of((fit, X)).run(predictions, fit, X, errors=errors)
-    checks.warn_about(result.status)
+
+    def notes(status: Array) -> list[str]:
+        lacking = np.isnan(fetched(result.estimate)) & ~np.isnan(fetched(X)).any(axis=-1)
+        rows = f"row {named(range(X.shape[-2]), lacking)}"
+        return status_notes(status, {Status.NOT_ESTIMABLE: rows})
+
+    checks.warn_about(result.status, notes)
     return result
 
 

@@ -14,7 +14,7 @@ from regrax.fit import factor, geometry, moments, rows, statistics
 from regrax.inference import hypotheses as tests
 from regrax.inputs import labels
 from regrax.inputs.schemes import NAMED, ByRow
-from regrax.inputs.tables import encoding, formulas
+from regrax.inputs.tables import encoding, formulas, spanning
 from regrax.many import scan as scanning
 from regrax.many import subsets as subsetting
 from regrax.many.diagnostics import Diagnosed
@@ -78,6 +78,7 @@ _CLASSES: dict[str, type] = {
     "permutation_test": randomised.PermutationTest,
     "prediction": prediction.Prediction,
     "prediction_arrays": prediction.PredictionArrays,
+    "relation": spanning.Relation,
     "replicate_moments": Moments,
     "replicates": intervals.Replicates,
     "report": tables.Report,

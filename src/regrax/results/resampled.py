@@ -7,10 +7,13 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, blank, divide, namespace, split_length, static
+from regrax.backend.placement import fetched
+from regrax.fit.status import Status
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import computed
 from regrax.report.common import batch_title, columns_table, interval_columns, status_notes
+from regrax.report.subjects import named
 from regrax.report.tables import Report
 from regrax.resampling import intervals
 from regrax.resampling.scheme import Scheme
@@ -46,6 +49,17 @@ class _Resampled(Result):
     def _by_resample(self, values: Array) -> Array:
         shape = (*values.shape[:-1], *self.estimate.shape[len(self.shape) :])
         return read_only(values.reshape(shape))
+
+    def _notes(self, status: Array, subjects: dict[Status, str] | None = None) -> list[str]:
+        return status_notes(status, (subjects or {}) | self._on_host()._subjects())
+
+    def _subjects(self) -> dict[Status, str]:
+        raise NotImplementedError
+
+    def _lost(self, values: Array, counted: Array = True) -> dict[Status, str]:
+        lost = (np.isnan(values) & counted).any(axis=-2)
+        known = ~np.isnan(self.estimate).reshape(lost.shape)
+        return {Status.FAILED_RESAMPLES: named(self.names, lost & known)}
 
     def _flat(self, columns: dict[str, Array]) -> dict[str, Array]:
         return {name: np.reshape(x, (*self.shape, -1)) for name, x in columns.items()}
@@ -111,6 +125,19 @@ class Bootstrap(_Resampled):
         """(..., *s, 2) By how much each end of `conf_int` varies between keys: one deviation."""
         return self._by_value(self._interval(level, interval, simultaneous).mc_error, 2)
 
+    def _subjects(self) -> dict[Status, str]:
+        replicates = self._arrays.replicates
+        found = self._lost(replicates.values)
+        if self.interval in ("bca", "studentized"):
+            undefined = intervals.needs_fallback(replicates) & ~np.isnan(replicates.estimate)
+            found[Status.INTERVAL_FALLBACK] = named(self.names, undefined)
+        return found
+
+    def _notes(self, status: Array, subjects: dict[Status, str] | None = None) -> list[str]:
+        failed, total = int(np.sum(fetched(self.n_failed))), self.n_resamples * np.size(status)
+        count = [f"{failed:,} of {total:,} resamples failed."] * bool(failed)
+        return super()._notes(status, subjects) + count
+
     def _interval(self, level: float, interval: str | None, band: bool) -> intervals.Interval:
         level, kind = checks.checked_level(level), self.interval
         if interval is not None and checks.choice("interval", interval, intervals.KINDS) != kind:
@@ -156,13 +183,11 @@ class Bootstrap(_Resampled):
         notes = [
             f"Scheme: {labels.description}. Resamples: {self.n_resamples:,}. Interval: {interval}."
         ]
-        if failed := int(np.sum(self.n_failed)):
-            notes.append(f"Failed resamples: {failed:,}.")
         columns = self._columns(level, level)
         errors = np.maximum(columns.pop("mc_error_low"), columns.pop("mc_error_high"))
         block = columns_table("", self.names, columns | {"MC error": errors})
         title = batch_title(f"Bootstrap of the fit of {labels.fit.response}", self.shape)
-        return Report(title, [block], notes + status_notes(self.status))
+        return Report(title, [block], notes + self._notes(self.status))
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame with one row for each model and value."""
@@ -201,6 +226,9 @@ class Jackknife(_Resampled):
         """(..., *s) (G - 1) (mean of the samples - estimate)."""
         return self._by_value(self._moments[0])
 
+    def _subjects(self) -> dict[Status, str]:
+        return self._lost(self._arrays.values, self._arrays.counts[..., None] > 0)
+
     @property
     def _moments(self) -> tuple[Array, Array]:
         return computed(_jackknife_moments, self.estimate, self._arrays.values, self._arrays.counts)
@@ -212,7 +240,7 @@ class Jackknife(_Resampled):
         """The estimates, their bias and their standard errors as a readable report."""
         block = columns_table("", self.names, self._on_host()._columns())
         title = batch_title(f"Jackknife of the fit of {self.labels.fit.response}", self.shape)
-        return Report(title, [block], status_notes(self.status))
+        return Report(title, [block], self._notes(self.status))
 
     def to_frame(self) -> Any:
         """A pandas frame with one row for each model and value."""

@@ -1,33 +1,28 @@
-"""The Python inside a formula, evaluated on a frame with formulaic's transforms.
+"""The value of an expression of a formula, on the columns of a frame.
 
-As in R, a result is missing wherever an input is, and a transform such as `center` learns from
-the values that are present.
+As in R, a result is missing wherever an input is. An expression that looks at other rows is found
+by trying it on some of them. It then stays within groups, and is refused where it would go wrong.
 """
 
-import ast
 import functools
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from regrax.backend.arrays import Array
 from regrax.inputs import checks
-from regrax.inputs.codes import as_labels, distinct_labels
 from regrax.inputs.extras import require
 from regrax.inputs.precision import as_numbers
-from regrax.inputs.tables.formulas import Variable, unquoted
-from regrax.inputs.tables.frames import Categories, Column, Frame, column_of
+from regrax.inputs.tables import transforms
+from regrax.inputs.tables.frames import Categories, Frame, column_of
+from regrax.inputs.tables.order import require_time_order
+from regrax.inputs.tables.syntax import Piece, Transform, compiled
+from regrax.inputs.tables.transforms import Factor, State
 
-# What each call of a transform has learnt, in the order of the calls.
-State = list[dict[str, Any]]
-
-_LEARNING = ("center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc")
-# An expression that uses one of these decides for itself what a missing input gives.
-_HANDLES_MISSING = {"lag", "shift", "diff", "fillna", "ffill", "bfill", "interpolate"}
-_HANDLES_MISSING |= {"isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
+# How far an expression looks. One that looks `NEARBY` is missing where it lacks those rows.
+OWN_ROW, NEARBY, EVERYWHERE = range(3)
 
 
 class Numbers(NamedTuple):
@@ -35,184 +30,201 @@ class Numbers(NamedTuple):
 
     values: Array
     parts: tuple[str, ...] | None = None
+    is_logical: bool = False
 
 
-class Factor(NamedTuple):
-    categories: Categories
-    contrasts: Any = None
+class Setting(NamedTuple):
+    # Each row's group, as a code.
+    groups: Array = None
+    # The rows that the fit uses, from which transforms learn.
+    used: Array = None
+    # Whether the frame is one of a stream's chunks.
+    is_chunk: bool = False
 
 
-class _Program(NamedTuple):
-    code: CodeType
-    # The names that are read as values, and the column that each would stand for.
-    values: dict[str, str]
-    functions: frozenset[str]
-    handles_missing: bool
-    # The arguments of Q("a name").
-    quoted: tuple[str, ...]
+class Evaluation:
+    """An empty `state` is filled, and a filled one is reused."""
 
+    def __init__(self, text: str, frame: Frame, state: State, setting: Setting) -> None:
+        self.text, self.frame, self.state, self.setting = text, frame, state, setting
+        self.reach = OWN_ROW
+        self._calls, self._invalid = itertools.count(), False
+        self._pandas = require("pandas", "frames")
+        try:
+            with np.errstate(all="ignore", invalid="call", call=self._note_invalid):
+                self.value = _as_variable(self._value(compiled(text)), frame.n_rows)
+        except NameError as error:
+            raise ValueError(self._unknown(error.name or "")) from None
+        except Exception as error:
+            raise ValueError(f"Cannot compute {text}: {error}") from error
 
-@functools.lru_cache(1024)
-def _compiled(text: str) -> _Program:
-    plain, quoted = unquoted(text)
-    tree = ast.parse(plain, mode="eval")
-    nodes = list(ast.walk(tree))
-    called = {n.func for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)}
-    read = [n for n in nodes if isinstance(n, ast.Name) and n not in called]
-    functions = frozenset(n.id for n in called)
-    # A column may share its name with a function, as in scale(scale).
-    for node in called:
-        node.id = f"_call_{node.id}"
-    values = {n.id: n.id for n in read} | quoted
-    words = functions | {n.attr for n in nodes if isinstance(n, ast.Attribute)}
-    code = compile(tree, "<formula>", "eval")
-    calls = (n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "_call_Q")
-    arguments = tuple(str(x.value) for n in calls for x in n.args if isinstance(x, ast.Constant))
-    return _Program(code, values, functions, bool(words & _HANDLES_MISSING), arguments)
+    def fingerprint(self) -> str:
+        """Of all that the value was computed from."""
+        names = sorted({x for x in compiled(self.text).all_names() if x in self.frame})
+        hashes = [self._pandas.util.hash_pandas_object(self.frame.as_pandas(x)) for x in names]
+        parts: list[Any] = [*hashes, [] if self.setting.groups is None else self.setting.groups]
+        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in parts)).hexdigest()[:16]
 
+    def _note_invalid(self, *_: Any) -> None:
+        self._invalid = True
 
-def columns_read(variables: Iterable[Variable]) -> Iterator[str]:
-    """The names in some variables that stand for columns, if the frame has them."""
-    for text, computed in variables:
-        yield from (
-            (*_compiled(text).values.values(), *_compiled(text).quoted) if computed else [text]
+    def _unknown(self, name: str) -> str:
+        known = [*self.frame.names, *transforms.vocabulary()]
+        names = [x for x in compiled(self.text).all_names() if x not in (*known, "np")]
+        name = name.removeprefix("_call_") if name.startswith("_call_") or not names else names[0]
+        return (
+            f"{self.text} uses {name!r}, which is no column of the frame and no function of "
+            f"formulas.{checks.suggestion(name, known)}"
         )
 
+    def _value(self, piece: Piece, is_remembered: bool = False) -> Any:
+        """What is `is_remembered` by a transform may be a summary of the rows."""
+        inputs = {
+            x: self.frame.as_pandas(name) for x, name in piece.names.items() if name in self.frame
+        }
+        inputs |= {x: self._transformed(call) for x, call in piece.transforms.items()}
+        self._invalid = False
+        value, summarises = _run(piece, inputs, self.frame.n_rows)
+        if not self._is_column(value):
+            self.reach = EVERYWHERE if summarises and not is_remembered else self.reach
+            return value
+        if self._invalid and piece.is_row_wise:
+            self._refuse_undefined(value, inputs)
+        if piece.is_row_wise and not summarises:
+            return value
+        reach, is_ordered = _probed(piece, inputs, value)
+        reach = EVERYWHERE if summarises else reach
+        self.reach, groups = max(self.reach, reach), self.setting.groups
+        if is_ordered:
+            require_time_order("it", self.frame.index, groups)
+        if reach == OWN_ROW or groups is None:
+            return value
+        members = self._pandas.Series(groups).groupby(groups).indices.values()
+        parts = [_on_rows(piece, inputs, rows).set_axis(rows) for rows in members]
+        return self._pandas.concat(parts).sort_index()
 
-def evaluate(text: str, frame: Frame, state: State) -> Numbers | Factor:
-    """The value of an expression. An empty `state` is filled, and a filled one is reused."""
-    program, inputs = _compiled(text), []
+    def _is_column(self, value: Any) -> bool:
+        return _has_rows(value, self.frame.n_rows)
 
-    def read(name: str) -> Any:
-        inputs.append(frame.column(name))
-        return _series(inputs[-1])
+    def _refuse_undefined(self, value: Any, inputs: dict[str, Any]) -> None:
+        given = (_is_known(x) for x in inputs.values() if self._is_column(x))
+        if (undefined := functools.reduce(np.logical_and, given, ~_is_known(value))).any():
+            raise ValueError(
+                f"{self.text} is undefined in {undefined.sum():,} of the rows, first in row "
+                f"{undefined.argmax()}. Leave them out."
+            )
 
-    known = _vocabulary(state) | {"Q": read}
-    scope = {f"_call_{name}": known[name] for name in program.functions if name in known}
-    scope |= {x: read(name) for x, name in program.values.items() if name in frame}
-    invalid: list[str] = []
-    try:
-        with np.errstate(all="ignore", invalid="call", call=lambda kind, _: invalid.append(kind)):
-            result = _as_variable(eval(program.code, known | scope), frame.n_rows)
-    except NameError as error:
-        name = program.values.get(error.name or "") or (error.name or "").removeprefix("_call_")
-        raise ValueError(
-            f"{text} uses {name!r}, which is no column of the frame and no function of "
-            f"formulas.{checks.suggestion(name, [*frame.names, *known])}"
-        ) from None
-    except Exception as error:
-        raise ValueError(f"Cannot compute {text}: {error}") from error
-    if program.handles_missing:
-        return result
-    present = functools.reduce(np.logical_and, map(is_present, inputs), np.ones(frame.n_rows, bool))
-    if invalid and (undefined := present & ~is_present(result[0])).any():
-        raise ValueError(
-            f"{text} is undefined in {undefined.sum():,} of the rows, first in row "
-            f"{undefined.argmax()}. Leave them out."
+    def _transformed(self, call: Transform) -> Any:
+        learns = call.name not in ("C", "lag")
+        args = [self._value(x, learns) for x in call.args]
+        keywords = {
+            name: self._value(x, learns or name == "levels") for name, x in call.keywords.items()
+        }
+        if call.name == "C":
+            return transforms.factor(*args, **keywords)
+        memory = {}
+        if learns or "time" in keywords:
+            number = next(self._calls)
+            self.state += [{}] * (number == len(self.state))
+            memory = self.state[number]
+        if learns:
+            used, is_chunk = self.setting.used, self.setting.is_chunk
+            return transforms.learnt(call.name, memory, used, is_chunk, *args, **keywords)
+        self.reach = max(self.reach, NEARBY)
+        return transforms.lag(memory, self.frame.index, self.setting.groups, *args, **keywords)
+
+
+def _has_rows(value: Any, n: int) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(shape, tuple) and shape[:1] == (n,) and len(shape) <= 2
+
+
+def _is_known(values: Any) -> Array:
+    missing = np.asarray(require("pandas", "frames").isna(values))
+    return ~missing if missing.ndim == 1 else ~missing.any(axis=1)
+
+
+def _number(value: Any) -> Any:
+    if getattr(getattr(value, "dtype", None), "kind", "") != "b":
+        return value
+    return value.astype(np.float64)
+
+
+def _run(piece: Piece, inputs: dict[str, Any], n: int) -> tuple[Any, bool]:
+    """The value, and whether it summarised the rows on the way."""
+    present, summaries = np.ones(n, bool), []
+
+    def seen(value: Any) -> Any:
+        if _has_rows(value, n):
+            np.logical_and(present, _is_known(value), out=present)
+        return value
+
+    def made(value: Any, names: tuple[str, ...]) -> Any:
+        is_data = np.isscalar(value) or hasattr(value, "dtype") or hasattr(value, "isoformat")
+        summaries.append(
+            is_data and not _has_rows(value, n) and not inputs.keys().isdisjoint(names)
         )
-    return result if present.all() else _blanked(result, present)
+        return value
+
+    hooks = {"_seen": seen, "_made": made, "_number": _number}
+    value = eval(piece.code, transforms.vocabulary() | hooks | inputs)
+    if (
+        isinstance(value, list | tuple)
+        and len(value) == n
+        and not inputs.keys().isdisjoint(piece.names)
+    ):
+        value = np.asarray(value)
+    if _has_rows(value, n):
+        pandas = require("pandas", "frames")
+        value = (pandas.Series if np.ndim(value) == 1 else pandas.DataFrame)(value)
+        # Rows are matched by position, whatever became of their labels.
+        value = value.set_axis(pandas.RangeIndex(n))
+        if not present.all():
+            value = transforms.nullable(value).where(pandas.Series(present), axis=0)
+    return value, any(summaries)
 
 
-def is_present(column: Column) -> Array:
-    if isinstance(column, Categories):
-        return column.codes >= 0
-    known = np.ma.filled(column == column, False)
-    return known if known.ndim == 1 else known.all(axis=1)
+def _on_rows(piece: Piece, inputs: dict[str, Any], rows: Array) -> Any:
+    some = {name: x.iloc[rows].reset_index(drop=True) for name, x in inputs.items()}
+    return _run(piece, some, len(rows))[0]
 
 
-def _blanked(result: Numbers | Factor, present: Array) -> Numbers | Factor:
-    if isinstance(result, Numbers):
-        return result._replace(values=np.where(present, result.values.T, np.nan).T)
-    codes = np.where(present, result.categories.codes, -1)
-    return result._replace(categories=result.categories._replace(codes=codes))
+def _probed(piece: Piece, inputs: dict[str, Any], value: Any) -> tuple[int, bool]:
+    """How far a piece looks and whether the order of the rows matters to it, by trying it."""
+    n = len(value)
 
+    def disagreement(rows: Array) -> int:
+        try:
+            found, whole = _on_rows(piece, inputs, rows), value.iloc[rows]
+            known = _is_known(found)
+            both = known & _is_known(whole)
+            first, second = np.asarray(found[both]), np.asarray(whole[both])
+        except Exception:
+            return EVERYWHERE
+        same = np.allclose if first.dtype.kind == second.dtype.kind == "f" else np.array_equal
+        scale = {"rtol": 1e-9, "atol": 0} if same is np.allclose else {}
+        if (known != both).any() or not same(first, second, **scale):  # type: ignore[operator, arg-type]
+            return EVERYWHERE
+        return NEARBY if (_is_known(whole) != known).any() else OWN_ROW
 
-def _series(column: Column) -> Any:
-    pandas = require("pandas", "frames")
-    if isinstance(column, Categories):
-        if column.declared:
-            return pandas.Series(pandas.Categorical.from_codes(column.codes, column.levels))
-        return pandas.Series(column.labels(), dtype=object)
-    if isinstance(column, np.ma.MaskedArray):
-        return pandas.Series(
-            pandas.arrays.IntegerArray(column.data, np.ma.getmaskarray(column), copy=True)
-        )
-    kind = column.dtype.kind
-    # Powers of integers would overflow. Only identifiers too long for a float stay as they are.
-    if kind == "f" or (kind in "iu" and np.all(abs(column.astype(np.float64)) < 2**53)):
-        column = column.astype(np.float64, copy=False)
-    return pandas.Series(column, copy=True)
-
-
-def _vocabulary(state: State) -> dict[str, Any]:
-    transforms = require("formulaic.transforms", "frames").TRANSFORMS
-    calls = itertools.count()
-    learning = {
-        name: functools.partial(_learn, transforms[name], state, calls) for name in _LEARNING
-    }
-    common = {"abs": np.abs, "sqrt": np.sqrt, "exp10": lambda x: 10.0**x, "C": _factor}
-    return {name: x for name, x in transforms.items() if name != "hashed"} | learning | common
-
-
-def _learn(
-    transform: Callable[..., Any], state: State, calls: Iterator[int], x: Any, *args: Any, **kw: Any
-) -> Any:
-    call = next(calls)
-    state += [{}] * (call == len(state))
-    x = np.asarray(x, np.float64)
-    present = x == x
-    found = _as_numbers(transform(x[present], *args, _state=state[call], **kw))
-    values = np.full((len(x), *found.values.shape[1:]), np.nan)
-    values[present] = found.values
-    if found.parts is None:
-        return require("pandas", "frames").Series(values)
-    return found._replace(values=values)
-
-
-def _factor(values: Any, contrasts: Any = None, *, levels: Any = None) -> Factor:
-    column = column_of(values)
-    if not isinstance(column, Categories):
-        coding = distinct_labels(as_labels(column))
-        column = Categories(coding.codes, coding.labels)
-    if levels is not None:
-        levels = np.fromiter(levels, object)
-        column = Categories(recoded(column, levels.tolist(), "levels= lacks"), levels)
-    return Factor(column._replace(declared=True), contrasts)
-
-
-def recoded(
-    column: Categories, levels: list[Any], problem: str, idle: tuple[Any, ...] = ()
-) -> Array:
-    """Codes into `levels`, with -1 for missing labels and for `idle` ones."""
-    position = dict.fromkeys(idle, -1) | {level: j for j, level in enumerate(levels)}
-    found = column.levels.tolist()
-    codes = np.array([*(position.get(level, -2) for level in found), -1])[column.codes]
-    if codes.min(initial=0) == -2:
-        row = int(codes.argmin())
-        level = found[column.codes[row]]
-        hint = checks.suggestion(level, map(str, levels)) if isinstance(level, str) else ""
-        raise ValueError(f"{problem} the level {level!r}, which is in row {row}.{hint}")
-    return codes
-
-
-def _as_numbers(value: Any) -> Numbers:
-    parts = getattr(getattr(value, "__formulaic_metadata__", None), "column_names", None)
-    value = getattr(value, "__wrapped__", value)
-    if isinstance(value, dict) or hasattr(type(value), "columns"):
-        parts, value = list(value), np.column_stack([value[part] for part in value])
-    values = np.asarray(as_numbers("it", value), np.float64)
-    if values.ndim < 2:
-        return Numbers(values)
-    return Numbers(values, tuple(map(str, parts or range(values.shape[1]))))
+    if n < 2 or not inputs:
+        return OWN_ROW, False
+    is_ordered = bool(disagreement(np.arange(n)[::-1]))
+    stretches = np.arange(n // 2, n), np.arange(n // 2), np.array([n // 2])
+    trials = stretches if is_ordered else (*stretches, np.arange(0, n, 2))
+    return max(NEARBY * is_ordered, *map(disagreement, trials)), is_ordered
 
 
 def _as_variable(value: Any, n: int) -> Numbers | Factor:
-    if not isinstance(value, Numbers | Factor):
-        if np.ndim(value) == 1:
-            pandas = require("pandas", "frames")
-            value = column_of(value if isinstance(value, np.ndarray) else pandas.Series(value))
-        value = Factor(value) if isinstance(value, Categories) else _as_numbers(value)
-    values = value.values if isinstance(value, Numbers) else value.categories.codes
-    if values.shape[:1] != (n,) or values.ndim > 2:
-        raise ValueError(f"it gives shape {values.shape}, not one value for each of the {n} rows")
-    return value
+    if isinstance(value, Factor):
+        return value
+    if not _has_rows(value, n):
+        raise ValueError(
+            f"it gives shape {np.shape(value)}, not one value for each of the {n} rows"
+        )
+    if value.ndim == 2:
+        return Numbers(value.to_numpy(np.float64), tuple(map(str, value.columns)))
+    column = column_of(value)
+    if isinstance(column, Categories):
+        return Factor(column)
+    return Numbers(np.asarray(as_numbers("it", column), np.float64), None, column.dtype == bool)

@@ -6,6 +6,7 @@ Only text that the user wrote is parsed. A frame's own names are looked up, and 
 import functools
 import itertools
 import keyword
+import operator
 import re
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def unquoted(text: str) -> tuple[str, dict[str, str]]:
 def parse(text: str, available: tuple[str, ...] = ()) -> Formula:
     """`available` is what a dot stands for."""
     formulaic = require("formulaic", "frames")
-    parser = formulaic.parser.DefaultFormulaParser()
+    parser = _parser()
     # The parser would take a column named 1 for the intercept, and garbles some quoted names.
     plain, names = unquoted(text)
     aliases = {"1": "_one_"} | {name: alias for alias, name in names.items()}
@@ -77,6 +78,7 @@ def parse(text: str, available: tuple[str, ...] = ()) -> Formula:
         parsed = formulaic.Formula.from_spec(plain, parser=parser, context=context)
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]
+        reason += ". Wrap a chain of methods in I(...)." * (")." in text)
         raise ValueError(f"Cannot read the formula {text!r}: {reason}") from None
     if not hasattr(parsed, "lhs") or not len(parsed.lhs):
         raise ValueError(f"The formula {text!r} needs a response, as in 'y ~ x'.")
@@ -84,6 +86,33 @@ def parse(text: str, available: tuple[str, ...] = ()) -> Formula:
     if any(len(term) != 1 for term in responses):
         raise ValueError("Left of ~ a formula takes columns or expressions, such as I(a * b).")
     return Formula(tuple(x for (x,) in responses), tuple(filter(None, terms)), () in terms)
+
+
+@functools.cache
+def _parser() -> Any:
+    """formulaic's, but with R's `%in%`, which adds no main effect."""
+    module = require("formulaic.parser", "frames")
+
+    def within(nested: Any, parents: Any) -> Any:
+        return type(nested)(functools.reduce(operator.mul, parents, term) for term in nested)
+
+    class Operators(module.DefaultOperatorResolver):  # type: ignore[name-defined, misc]
+        @property
+        def operators(self) -> list[Any]:
+            own = module.types.Operator(
+                "in", arity=2, precedence=250, associativity="left", to_terms=within
+            )
+            return [own, *(x for x in super().operators if x.symbol != "in")]
+
+    return module.DefaultFormulaParser(Operators())
+
+
+@functools.lru_cache(256)
+def bare_names(text: str) -> tuple[str, ...]:
+    """The names outside expressions, including those that the formula takes away."""
+    plain, names = unquoted(text)
+    tokens = _parser().get_tokens(plain, context={})
+    return tuple(names.get(x.token, x.token) for x in tokens if x.kind.value == "name")
 
 
 def _check_tokens(tokens: list[Any]) -> None:

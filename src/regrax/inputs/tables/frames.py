@@ -1,5 +1,6 @@
 """One view of pandas, polars and Arrow tables, whose columns come out as NumPy arrays."""
 
+import datetime
 import functools
 import numbers
 import sys
@@ -30,6 +31,7 @@ class Categories(NamedTuple):
     levels: Array
     # Whether the column's type says that it is categorical, rather than just holding text.
     declared: bool = False
+    ordered: bool = False
 
     def labels(self) -> Array:
         if self.levels.dtype.kind != "O" and self.codes.min(initial=0) >= 0:
@@ -101,12 +103,17 @@ def _pandas_column(series: Any) -> Column:
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return series.to_numpy()
-    if dtype.kind in "iu" and series.hasnans:
-        return _with_gaps(series.fillna(0).to_numpy(), series.isna().to_numpy())
+    if dtype.kind in "biu" and series.hasnans:
+        filler = False if dtype.kind == "b" else 0
+        return _with_gaps(series.fillna(filler).to_numpy(), series.isna().to_numpy())
     if dtype.kind in "biuf":
         return series.to_numpy(np.float64, na_value=np.nan) if series.hasnans else series.to_numpy()
     if dtype.name == "category":
-        return Categories(series.cat.codes.to_numpy(), series.cat.categories.to_numpy(), True)
+        levels = series.cat.categories
+        levels = levels.to_numpy(object if levels.dtype.kind in "mM" else None)
+        return Categories(series.cat.codes.to_numpy(), levels, True, dtype.ordered)
+    if dtype.name.startswith("dictionary"):
+        return _narwhals_column(series)
     if dtype.kind in "mM":
         return series.to_numpy(f"{dtype.kind}8[us]")
     codes, found = series.factorize()
@@ -117,10 +124,14 @@ def _narwhals_column(values: Any) -> Column:
     narwhals = require("narwhals", "frames")
     if not hasattr(values, "chunks") and hasattr(values, "null_count") and hasattr(values, "type"):
         values = require("pyarrow", "frames").chunked_array([values])
+    elif is_pandas(values):
+        pyarrow = require("pyarrow", "frames")
+        values = pyarrow.table({"values": values})["values"]
     series = narwhals.from_native(values, series_only=True)
     dtype = series.dtype
-    if dtype.is_integer() and series.null_count():
-        return _with_gaps(series.fill_null(0).to_numpy(), series.is_null().to_numpy())
+    if (dtype.is_integer() or dtype == narwhals.Boolean) and series.null_count():
+        filler = 0 if dtype.is_integer() else False
+        return _with_gaps(series.fill_null(filler).to_numpy(), series.is_null().to_numpy())
     if dtype.is_numeric() or dtype == narwhals.Boolean:
         inexact = dtype.is_decimal() or series.null_count()
         return (series.cast(narwhals.Float64) if inexact else series).to_numpy()
@@ -130,17 +141,23 @@ def _narwhals_column(values: Any) -> Column:
     if len(series) <= _FEW_ROWS if is_text else dtype not in (narwhals.Categorical, narwhals.Enum):
         return column_of(np.fromiter(series.to_list(), object, len(series)))
     text = series.cast(narwhals.String)
-    ordered = dtype == narwhals.Enum
-    levels = list(dtype.categories) if ordered else text.drop_nulls().unique().sort().to_list()
+    if ordered := dtype == narwhals.Enum:
+        levels = list(dtype.categories)
+    elif ordered := getattr(getattr(series.to_native(), "type", None), "ordered", False):
+        levels = series.to_native().combine_chunks().dictionary.cast("string").to_pylist()
+    else:
+        levels = text.drop_nulls().unique().sort().to_list()
     if not levels:
         return np.full(len(series), np.nan)
     codes = text.replace_strict(levels, list(range(len(levels))), return_dtype=narwhals.Int32)
-    return Categories(codes.fill_null(-1).to_numpy(), np.array(levels, object), not is_text)
+    return Categories(
+        codes.fill_null(-1).to_numpy(), np.array(levels, object), not is_text, ordered
+    )
 
 
 def _with_gaps(integers: Array, missing: Array) -> Array:
-    """Floats with NaN, unless they would round long identifiers into one another."""
-    if int(integers.min()) > -(2**53) and int(integers.max()) < 2**53:
+    """Floats with NaN, unless they would hide booleans, or round long identifiers together."""
+    if integers.dtype != bool and _is_short(integers):
         return np.where(missing, np.nan, integers)
     return np.ma.MaskedArray(integers, missing)
 
@@ -154,6 +171,9 @@ def _from_objects(coding: Coding) -> Column:
     """Objects that are all numbers are a column of numbers."""
     if coding.count and all(type(x) is int and abs(x) < 2**63 for x in coding.labels):
         return _with_gaps(coding.labels.astype(np.int64)[coding.codes], coding.codes < 0)
+    if coding.count and all(isinstance(x, bool | np.bool_) for x in coding.labels):
+        truths = coding.labels.astype(bool)[coding.codes]
+        return _with_gaps(truths, coding.codes < 0) if coding.codes.min() < 0 else truths
     if all(isinstance(x, numbers.Real | Decimal | np.bool_) for x in coding.labels):
         return np.append(coding.labels.astype(np.float64), np.nan)[coding.codes]
     return Categories(coding.codes, coding.labels)
@@ -168,6 +188,12 @@ def numbers_of(name: str, column: Column) -> Array:
         f"{name} must hold numbers, but holds labels, such as {column.labels()[row]!r} in row "
         f"{row}."
     )
+
+
+def is_time(label: Any) -> bool:
+    """Whether this is a date, a time, a duration or a pandas period."""
+    times = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+    return isinstance(label, times) or hasattr(label, "start_time")
 
 
 def is_numeral(label: Any) -> bool:
@@ -204,14 +230,23 @@ class Frame:
                 table = require("narwhals", "frames").from_native(table, eager_only=True)
             keys, self.n_rows = table.columns, len(table)
         self._table, self._keys = table, keys
+        self.index: Any = table.index if is_pandas(table) else None
         self.names = tuple(map(str, keys))
         self._positions = dict(zip(self.names, range(len(keys)), strict=True))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._positions
+        """The named levels of a pandas index count too, though `names` leaves them out."""
+        return name in self._positions or (self.index is not None and name in self.index.names)
+
+    def require(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self:
+                self._position(name)
 
     def _position(self, name: str) -> int:
         if name not in self._positions:
+            if "." in name and name.partition(".")[0] in self._positions:
+                raise ValueError(f"The frame has no column {name!r}. For Python, write I({name}).")
             hint = checks.suggestion(name, self.names) or f" It has {checks.listed(self.names)}."
             raise ValueError(f"The frame has no column {name!r}.{hint}")
         if len(self._positions) < len(self.names) and self.names.count(name) > 1:
@@ -219,6 +254,8 @@ class Frame:
         return self._positions[name]
 
     def series(self, name: str) -> Any:
+        if name not in self._positions and name in self:
+            return self.index.get_level_values(name).to_series()
         table, key = self._table, self._keys[self._position(name)]
         if _is_polars(table):
             return table.get_column(key)
@@ -229,6 +266,30 @@ class Frame:
         if name not in self._columns:
             self._columns[name] = column_of(self.series(name))
         return self._columns[name]
+
+    def as_pandas(self, name: str) -> Any:
+        """For expressions: the column in its own type, with rows numbered from 0.
+
+        Numbers are float64, in which powers do not overflow, unless they are long identifiers.
+        """
+        pandas, column, own = require("pandas", "frames"), self.column(name), self.series(name)
+        if isinstance(column, Categories):
+            if column.declared:
+                return pandas.Series(pandas.Categorical.from_codes(*column[:2], column.ordered))
+            labels = pandas.Series(column.labels(), dtype=object)
+            are_dates = all(isinstance(x, datetime.date) for x in column.levels)
+            return pandas.to_datetime(labels) if are_dates else pandas.Series(labels.tolist())
+        if isinstance(column, np.ma.MaskedArray):
+            kind = (
+                pandas.arrays.BooleanArray if column.dtype == bool else pandas.arrays.IntegerArray
+            )
+            return pandas.Series(kind(column.data, np.ma.getmaskarray(column), copy=True))
+        if column.dtype.kind == "f" or (column.dtype.kind in "iu" and _is_short(column)):
+            column = column.astype(np.float64, copy=False)
+        series = pandas.Series(column, copy=True)
+        if column.dtype.kind == "M" and (zone := _time_zone(own)) is not None:
+            return series.dt.tz_localize("UTC").dt.tz_convert(zone)
+        return series
 
     def matrix(self, names: Sequence[str]) -> Array:
         """(n, len(names)) The named columns, which must hold numbers."""
@@ -250,7 +311,7 @@ class Frame:
 
     def _block(self, names: Sequence[str]) -> Array:
         """Plain numbers in one piece, if the frame's library is quick at that; else None."""
-        if names and is_pandas(self._table):
+        if names and is_pandas(self._table) and all(x in self._positions for x in names):
             return _pandas_block(self._table, [*map(self._position, names)])
         if _is_polars(self._table) and self.n_rows * len(names) > _FEW_CELLS:
             columns = [*map(self.series, names)]
@@ -258,6 +319,18 @@ class Frame:
                 part = self._table if names == self.names else type(self._table)(columns)
                 return part.to_numpy().astype(np.float64, copy=False)
         return None
+
+
+def _is_short(integers: Array) -> bool:
+    """Whether a float holds each exactly."""
+    return int(integers.min(initial=0)) > -(2**53) and int(integers.max(initial=0)) < 2**53
+
+
+def _time_zone(dates: Any) -> Any:
+    """That of a pandas, polars or Arrow series, whose values `column_of` gives in UTC."""
+    kind = getattr(dates, "dtype", getattr(dates, "type", None))
+    kind = getattr(kind, "pyarrow_dtype", kind)
+    return getattr(kind, "tz", getattr(kind, "time_zone", None))
 
 
 def _pandas_block(table: Any, positions: list[int]) -> Array:

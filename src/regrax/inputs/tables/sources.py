@@ -1,6 +1,7 @@
 """Names and row labels, taken from inputs that have them."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ import numpy as np
 from regrax.backend.arrays import Array
 from regrax.backend.placement import is_traced
 from regrax.inputs.checks import listed
-from regrax.inputs.codes import as_labels, has_label
+from regrax.inputs.codes import as_labels, distinct_labels, has_label
 from regrax.inputs.labels import INTERCEPT, Labels, TermGroup
 from regrax.inputs.precision import as_numbers
-from regrax.inputs.tables.encoding import Encoding, Evaluator, encode, learn
-from regrax.inputs.tables.expressions import columns_read
-from regrax.inputs.tables.formulas import Formula, Variable, of_columns, parse
+from regrax.inputs.tables.encoding import Encoding, Evaluator, Purpose, encode, learn
+from regrax.inputs.tables.expressions import Setting
+from regrax.inputs.tables.formulas import Formula, Variable, bare_names, of_columns, parse
 from regrax.inputs.tables.frames import (
     Categories,
     Frame,
@@ -25,6 +26,7 @@ from regrax.inputs.tables.frames import (
     name_of,
     numbers_of,
 )
+from regrax.inputs.tables.syntax import columns_read
 
 NUMERIC_COLUMNS = ("weights", "frequencies")
 
@@ -47,7 +49,7 @@ class Source(NamedTuple):
 
 
 def read_source(
-    X: Any, y: Any, intercept: bool, columns: dict[str, Any], outcomes: bool = False
+    X: Any, y: Any, intercept: bool, columns: dict[str, Any], outcomes: bool, purpose: Purpose
 ) -> Source:
     if type(X) is type(y) is np.ndarray and not columns:
         return Source(X, y, intercept, columns)
@@ -58,7 +60,7 @@ def read_source(
             raise TypeError(f"A formula needs a frame after it, not {type(X).__name__}.")
     check_indexes({"X" if text is None else "frame": X, "y": y} | columns)
     if _is_table(X):
-        return _from_frame(_frame(X), y, text, intercept, columns, outcomes)
+        return _from_frame(_frame(X), y, text, intercept, columns, outcomes, purpose)
     y, responses = named_matrix("y", y)
     columns, levels = _per_row(columns, None)
     source = Source(X, y, intercept, columns, is_table=responses is not None, levels=levels)
@@ -80,7 +82,13 @@ def _frame(table: Any) -> Frame:
 
 
 def _from_frame(
-    frame: Frame, y: Any, text: str | None, intercept: bool, given: dict[str, Any], outcomes: bool
+    frame: Frame,
+    y: Any,
+    text: str | None,
+    intercept: bool,
+    given: dict[str, Any],
+    outcomes: bool,
+    purpose: Purpose,
 ) -> Source:
     # A column that serves as weights or labels is a predictor only if the formula names it.
     taken = {values for values in given.values() if isinstance(values, str)}
@@ -90,17 +98,27 @@ def _from_frame(
         formula = of_columns(named, tuple(x for x in frame.names if x not in taken))
     else:
         formula = _parsed(text, tuple(x for x in frame.names if x not in taken) * ("." in text))
+        # A misspelt name after a minus would leave its column in.
+        frame.require(bare_names(text))
     if not intercept:
         formula = formula._replace(intercept=False)
-    (columns, levels), evaluator = _per_row(given, frame), Evaluator(frame)
+    columns, levels = _per_row(given, frame)
     responses: tuple[str, ...] | None = tuple(x.text for x in formula.responses)
-    y, responses = (
-        (evaluator.responses(formula.responses), responses) if responses else named_matrix("y", y)
-    )
-
+    y, responses = (None, responses) if responses else named_matrix("y", y)
     n = frame.n_rows
-    others = (_present(values, n, outcomes) for values in (y, *columns.values()))
-    X, names, groups, encoding = learn(formula, evaluator, others)
+
+    def usable(own: Array) -> Array:
+        masks = [_present(x, n, outcomes) for x in (y if own is None else own, *columns.values())]
+        return functools.reduce(np.logical_and, masks)
+
+    purpose = purpose._replace(is_written=text is not None)
+    computes = any(x.computed for x in (*formula.responses, *formula.variables))
+    if computes and np.shape(columns.get("groups", ())) == (n,):
+        setting = Setting(distinct_labels(as_labels(columns["groups"])).codes)
+        within = given["groups"] if isinstance(given["groups"], str) else name_of(given["groups"])
+        purpose = purpose._replace(setting=setting, within=within or "")
+    X, own, names, groups, encoding = learn(formula, frame, purpose, usable)
+    y = y if own is None else own
     _check_distinct((INTERCEPT,) * formula.intercept + names)
     source = Source(
         X, y, formula.intercept, columns, names, "y", True, groups, encoding, levels=levels
@@ -113,9 +131,13 @@ def _starts_with_dot(text: str) -> bool:
 
 
 def _parsed(text: str, available: tuple[str, ...]) -> Formula:
-    """A dot on the left stands for the columns that the right side does not use."""
+    """A dot stands for the columns that the other side does not use."""
     formula = parse(text, available)
     if not _starts_with_dot(text):
+        used = set(columns_read(formula.responses))
+        formula = parse(text, tuple(x for x in available if x not in used))
+        for variable in set(formula.responses) & set(formula.variables):
+            raise ValueError(f"{variable.text!r} is the response, so it cannot be a predictor too.")
         return formula
     used = set(columns_read(formula.variables))
     if not (responses := tuple(x for x in formula.responses if x.text not in used)):
@@ -200,7 +222,7 @@ def has_outcomes(X: Any, y: Any) -> bool:
     return is_frame(y) or (not is_series(y) and as_numbers("y", y).ndim > 1)
 
 
-def new_points(X: Any, labels: Labels) -> Any:
+def new_points(X: Any, labels: Labels, setting: Setting = Setting()) -> Any:
     """Points to predict at, with the columns that the fit expects."""
     encoding: Encoding | None = labels.encoding
     if is_series(X) and encoding is not None:
@@ -211,7 +233,9 @@ def new_points(X: Any, labels: Labels) -> Any:
             X = {name_of(X): X}
     if _is_table(X):
         frame = _frame(X)
-        return encode(encoding, frame) if encoding else frame.matrix(labels.columns or frame.names)
+        if encoding is None:
+            return frame.matrix(labels.columns or frame.names)
+        return encode(encoding, frame, setting)
     if encoding is not None and not encoding.is_plain:
         raise TypeError(
             "This fit has factors or transforms, so it predicts from a frame, or from a dict of "
@@ -220,7 +244,9 @@ def new_points(X: Any, labels: Labels) -> Any:
     return numbers_of("X", column_of(X)) if is_series(X) else X
 
 
-def later_source(X: Any, y: Any, labels: Labels) -> tuple[Array, Array]:
+def later_source(
+    X: Any, y: Any, labels: Labels, setting: Setting = Setting()
+) -> tuple[Array, Array]:
     """More rows for a fit, encoded as its own were. Without y, X must hold the response."""
     if isinstance(X, str):
         _check_same_formula(X, y, labels.encoding)
@@ -230,10 +256,10 @@ def later_source(X: Any, y: Any, labels: Labels) -> tuple[Array, Array]:
         if not _is_table(X):
             raise TypeError("y is missing. Only a frame can hold the response as well.")
         X = _frame(X)
-        y = Evaluator(X, labels.encoding).responses(_responses(labels, _column_names(y)))
+        y = Evaluator(X, setting, labels.encoding).responses(_responses(labels, _column_names(y)))
     elif labels.outcomes and is_frame(y) and len(y.columns) > 1:
         y = _frame(y).matrix(labels.outcomes)
-    return new_points(X, labels), named_matrix("y", y)[0]
+    return new_points(X, labels, setting), named_matrix("y", y)[0]
 
 
 def _check_same_formula(text: str, table: Any, encoding: Encoding | None) -> None:
@@ -256,9 +282,14 @@ def _responses(labels: Labels, named: tuple[str, ...]) -> tuple[Variable, ...]:
     return tuple(map(Variable, named or labels.outcomes or (labels.response,)))
 
 
-def row_index(X: Any, y: Any) -> Any:
-    """The data's pandas index, unless that only counts the rows from 0; else None."""
-    index = next((values.index for values in (X, y) if is_pandas(values)), None)
+def index_of(*inputs: Any) -> Any:
+    """The pandas index of the first input that has one, or None."""
+    columns = (x for given in inputs for x in (given.values() if type(given) is dict else [given]))
+    return next((values.index for values in columns if is_pandas(values)), None)
+
+
+def row_names(index: Any) -> Any:
+    """The index, unless it only counts the rows from 0; else None."""
     if index is None or (index.dtype.kind in "iu" and (index == np.arange(len(index))).all()):
         return None
     return index
