@@ -59,7 +59,7 @@ SAVED = {
     "trailing separators": PLAIN.replace("ln\n", "ln,\n"),
     "row numbers": "".join(f"{i or ''},{x}\n" for i, x in enumerate(PLAIN.splitlines())),
     "split footnote": PLAIN + "Source: our books, 2024\n",
-    "comments": "# y, as measured\n" * 55 + PLAIN,
+    "comments": "# y, as measured\n" * 55 + "# columns: a, y, b\n" + PLAIN,
     "total": PLAIN + "6.75,17520,Total\n",
 }
 
@@ -303,6 +303,7 @@ def test_what_cannot_be_read_is_named(read, content, message):
     [
         ['pipe 3"', "a", "b", "c"],
         ["a", '"', "b", '"'],
+        ['"the "big", one"', "a", "b", "c"],
         ['"', '5" and 6"', '"a ""b"", c"', '"'],
         ['"\nfirst line empty"', '"big" pipe', '3"', '"two\nlines"'],
     ],
@@ -312,7 +313,7 @@ def test_a_quote_that_encloses_no_cell_is_text(read, notes, layout):
     rows = zip(("y", 1, 3, 2, 5), ("x", 0, 1, 2, 3), ("note", *notes), strict=True)
     content = "".join(layout.format(y=y, x=x, note=note) + "\n" for y, x, note in rows)
     assert read(content, "--x", "x") == {"y": [1, 3, 2, 5], "x": [0, 1, 2, 3]}
-    assert any('"' in note for note in read(content, "--factor", "note")["note"])
+    assert any('"' in note or "big" in note for note in read(content, "--factor", "note")["note"])
 
 
 def test_a_row_of_units_is_named_and_can_be_skipped(read):

@@ -355,3 +355,61 @@ def test_warnings_name_the_terms_and_the_models():
         rx.ols_scan(frame[["year", "z"]], frame.y, frame.x)
     with pytest.warns(rx.RegraxWarning, match="FAILED_RESAMPLES for 'last'"):
         rx.jackknife("y ~ x + last", frame)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "np.where(x > 2, np.sqrt(x - 2), 0)",
+        "np.select([x > 2], [sqrt(x - 2)], 0)",
+        "I(sqrt(x - 2).where(x > 2, 0))",
+    ],
+)
+def test_what_is_undefined_does_no_harm_in_the_branch_not_taken(term):
+    assert_allclose(column(term, BASE), np.sqrt([0, 0, 0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("term", ["log(x - x.mean())", "log(x.round() - 1.5)", "sqrt(y.diff())"])
+def test_what_is_undefined_is_an_error_in_any_expression(term):
+    with pytest.raises(ValueError, match="is undefined in"):
+        column(term, BASE)
+
+
+def test_gaps_move_with_their_values_and_booleans_may_have_them():
+    frame = BASE.assign(x=[0, 1, 3, np.nan, 4, 5], b=[True, None, False] * 2)
+    assert_array_equal(column("I((x > 2).shift())", frame), [np.nan, 0, 0, 1, np.nan, 1])
+    assert_array_equal(column("I(lag(x > 2).fillna(0))", frame), [0, 0, 0, 1, 0, 1])
+    assert_array_equal(column("np.where(b, 7, x)", frame), [7, np.nan, 3, np.nan, np.nan, 5])
+    assert_array_equal(column("I(b.fillna(False) * 2)", frame), [2, 0, 0] * 2)
+
+
+@pytest.mark.parametrize("term", ["I(lag(x).fillna(0))", "I((x == 4).shift(fill_value=False))"])
+def test_filling_in_for_earlier_rows_needs_them_all(term):
+    with pytest.raises(ValueError, match="depends on all the rows"):
+        rx.ols(f"y ~ {term}", BASE).predict(BASE[4:])
+
+
+def test_new_rows_get_the_fits_order_knots_and_groups():
+    order = ["lo", "mid", "hi"]
+    frame = BASE.assign(g=pd.Categorical(np.repeat(order, 2), order, ordered=True))
+    assert_allclose(rx.ols("y ~ I(g > 'lo')", frame).predict({"g": order}), [2, 4.5, 4.5])
+    fit = rx.ols("y ~ bs(x, degree=1, knots=np.quantile(x, [0.3, 0.6]))", BASE)
+    assert_allclose(fit.predict(BASE[2:4]), fit.predict(BASE)[2:4])
+    frame = MIXED.assign(g=pd.Categorical(MIXED.g, ["b", "a"]))
+    assert np.isfinite(rx.ols_groups("y ~ x.rank()", frame, frame.g).predict(frame)).all()
+    with pytest.raises(ValueError, match="groups name a column"):
+        rx.ols_groups("y ~ lag(x)", MIXED, MIXED.year > 2002).predict(MIXED)
+
+
+@pytest.mark.parametrize("step", ["h", "100ms", "BME", "D"])
+def test_evenly_spaced_times_are_periods_across_a_change_of_clocks(step):
+    times = pd.date_range("2024-03-09 23:00", periods=6, freq=step, tz="America/New_York")
+    assert_array_equal(column("lag(x, time=t)", BASE.assign(t=times)), [np.nan, *X[:-1]])
+
+
+def test_a_groups_mean_does_not_depend_on_order_but_a_dict_of_series_has_one():
+    index = pd.MultiIndex.from_product([range(100), range(5)], names=["id", "year"])
+    frame = pd.DataFrame(np.random.default_rng(1).normal(size=(500, 2)).round(1), index, ["x", "y"])
+    assert rx.ols("y ~ I(x - x.groupby(id).transform('mean'))", frame).nobs == 500
+    with pytest.raises(ValueError, match="a panel"):
+        rx.ols("y ~ lag(x)", {"x": frame.x, "y": frame.y})

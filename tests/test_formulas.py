@@ -182,7 +182,7 @@ def test_names_and_cells_never_run(frame, tmp_path):
         ("y ~ log(x +)", "Cannot read the formula"),
         ("x + w", "needs a response"),
         ("y ~ x + x^2", r"write I\(x\*\*2\)"),
-        ("y ~ x | g", "no | part"),
+        ("y ~ x | log(w)", "may have only columns"),
         ("y ~ 2:x", "wrap the term"),
         ("y + w ~ x", "call ols_outcomes"),
         ("y ~ log(x - 2)", r"log\(x - 2\) is undefined in \d+ of the rows"),

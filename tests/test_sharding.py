@@ -159,3 +159,17 @@ def test_models_are_picked_and_reported_from_a_sharded_batch(cut):
 def test_every_call_accepts_sharded_rows(cut, name):
     with jax.set_mesh(cut.mesh):
         assert jax.jit(KERNELS[name]).lower(*map(cut, hard(24))).as_text()
+
+
+def test_a_mesh_shares_out_the_resamples_of_rows_that_lie_on_it(cut):
+    data, options = hard(24), DRAWN | {"scheme": "wild"}
+    found = rx.bootstrap(*map(cut, data), mesh=cut.mesh, **options)
+    assert_same(found.samples, rx.bootstrap(*data, **options).samples)
+
+
+def test_sharded_points_and_picks_pass_the_transfer_guard(cut):
+    X, y = hard(24, (8,))
+    sharded, expected = (cut(X), cut(y)), rx.ols(X, y)
+    with jax.transfer_guard("disallow"):
+        found = expected.predict(sharded[0]), rx.ols(*sharded)[1].coef
+    assert_same(found, (expected.predict(X), expected[1].coef))

@@ -14,7 +14,7 @@ from regrax.calls.stream import ols_stream
 from regrax.calls.subsets import ols_subsets
 from regrax.fit.status import Status
 from regrax.inputs.checks import RegraxWarning
-from regrax.inputs.covariances import Cluster, NeweyWest
+from regrax.inputs.covariances import Cluster, DriscollKraay, NeweyWest
 from regrax.inputs.schemes import Blocks, Pairs, Wild
 from regrax.report.tables import Report
 from regrax.results.diagnostics import Diagnostics, Influence
@@ -37,6 +37,7 @@ __all__ = [
     "Cluster",
     "Derived",
     "Diagnostics",
+    "DriscollKraay",
     "Fit",
     "Influence",
     "Jackknife",

@@ -244,6 +244,16 @@ def with_slice(array: Array, start: Array, values: Array, axis: int) -> Array:
     )
 
 
+def segment_min(values: Array, codes: Array, start: Array) -> Array:
+    """For each code, all of which are in range, the least of `start` and its values."""
+    if namespace(values, codes, start) is jnp:
+        places = jnp.asarray(start).at[codes]
+        return places.min(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    least = start.copy()
+    np.minimum.at(least, codes, values)
+    return least
+
+
 def segment_sum(values: Array, codes: Array, size: int) -> Array:
     """Sums along the first axis for each code below `size`. Other codes are left out."""
     if namespace(values, codes) is jnp:

@@ -42,7 +42,11 @@ def free_axes(array: Array) -> dict[str, int]:
 @contextlib.contextmanager
 def unguarded() -> Iterator[None]:
     """A NaN in a result is meant, and has a status. So is sending what the host has prepared."""
-    with jax.debug_nans(False), jax.transfer_guard_host_to_device("allow"):
+    with (
+        jax.debug_nans(False),
+        jax.transfer_guard_host_to_device("allow"),
+        jax.transfer_guard_device_to_device("allow"),
+    ):
         yield
 
 
@@ -103,7 +107,7 @@ def host_copy(tree: Tree) -> Tree:
 
 def fetched(array: Array) -> Array:
     """As a NumPy array, or a NumPy scalar, by a transfer that JAX's guard knows to be meant."""
-    if _is_concrete_jax_type(type(array)) and default_platform() != "cpu":
+    if _is_concrete_jax_type(type(array)) and (default_platform() != "cpu" or free_axes(array)):
         array = jax.device_get(array)
     return np.asarray(array)[()]
 

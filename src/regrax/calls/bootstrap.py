@@ -12,6 +12,7 @@ from regrax.backend.placement import require_memory
 from regrax.fit.statistics import Estimate
 from regrax.inference.covariance import Dependence
 from regrax.inputs import checks, schemes
+from regrax.inputs.absorbing import Absorb
 from regrax.inputs.covariances import option_of
 from regrax.inputs.keys import key_words
 from regrax.inputs.labels import Labels
@@ -54,6 +55,8 @@ def bootstrap(
     scheme: Any = None,
     interval: str | None = None,
     statistic: Callable[[Fit], Any] | None = None,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -110,6 +113,7 @@ def bootstrap(
         schedule=schedule_of(batch_size, mesh, progress),
         key=key,
         extras=schemes.scheme_columns(scheme, cov),
+        absorb=_absorbing(absorb, n_levels, scheme, cov, statistic),
     )
     resolved, groups, description = scheme.resolve(problem)
     method = problem.method
@@ -139,6 +143,8 @@ def jackknife(
     clusters: Any = None,
     statistic: Callable[[Fit], Any] | None = None,
     n_clusters: int | None = None,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -171,6 +177,7 @@ def jackknife(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
         extras=schemes.scheme_columns(scheme, cov),
+        absorb=_absorbing(absorb, n_levels, scheme, cov, statistic),
     )
     resolved, groups, description = scheme.resolve(problem)
     method = replace(problem.method, covariance=None) if statistic is None else problem.method
@@ -181,6 +188,14 @@ def jackknife(
     outcome = _run(jackknife_one, problem, groups, job, count)
     labels = Resampling(problem.labels, resolved, description, None, _name(statistic))
     return _reported(Jackknife(outcome, labels), problem)
+
+
+def _absorbing(absorb: Any, n_levels: Any, scheme: Any, cov: Any, statistic: Any) -> Absorb:
+    """A statistic may read R² or the like, which in a resample only dummies would give."""
+    if scheme.dependence is not Dependence.CLUSTERS or statistic is not None:
+        return Absorb(absorb, n_levels, True)
+    own = schemes.OWN_CLUSTERS in schemes.scheme_columns(scheme, cov)
+    return Absorb(absorb, n_levels, True, schemes.OWN_CLUSTERS if own else "clusters")
 
 
 def _of_fit(statistic: Any, problem: Problem) -> _OfFit | None:
@@ -204,7 +219,7 @@ def _run(
 ) -> Tree:
     data = problem.data
     batch = Batched((data, groups), data.ranks() + [1] * len(jax.tree.leaves(groups)))
-    work = job.work(count, data.rows.X.shape[-2], problem.labels.n_columns, problem.schedule)
+    work = job.work(count, *data.rows.X.shape[-2:], problem.schedule)
     if job.statistic is None and problem.precision.mode == "host":
         cells = np.prod(batch.shape(), dtype=float) * count * len(problem.labels.terms)
         require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")

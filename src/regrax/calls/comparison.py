@@ -21,6 +21,7 @@ _STATISTICS = {
     "aic": "AIC",
     "bic": "BIC",
 }
+_TITLES = _STATISTICS | {"r2_within": "R-squared within"}
 
 
 def side_by_side(
@@ -39,6 +40,7 @@ def side_by_side(
         terms: The coefficients or factors to show, in order. Each other term but the intercept
             gets one row, which says whether a fit has it.
         statistics: Those to show, of "nobs", "r2", "adj_r2", "sigma", "f", "f_p", "aic" and "bic".
+            "r2_within" can be asked for too.
         rows: More rows, by title, each with one number, text or None for each fit.
         digits: Significant digits.
 
@@ -55,11 +57,16 @@ def side_by_side(
     named = _named(fits)
     hosts = list(named.values())
     shown = _shown_terms(hosts, terms)
-    statistics = [checks.choice("statistics", x, [*_STATISTICS]) for x in _listed(statistics)]
+    statistics = [checks.choice("statistics", x, [*_TITLES]) for x in _listed(statistics)]
     lines = [["Response", *(fit.outcomes or fit.labels.response for fit in hosts)]]
     lines += _term_rows(hosts, shown, digits)
+    absorbed = [
+        [x.name for x in sorted(fit.labels.absorbed, key=lambda x: x.position)] for fit in hosts
+    ]
+    for name in dict.fromkeys(x for own in absorbed for x in own):
+        lines.append([f"{name} effects", *("yes" if name in own else "no" for own in absorbed)])
     for name in statistics:
-        lines.append([_STATISTICS[name], *(_statistic(fit, name, digits) for fit in hosts)])
+        lines.append([_TITLES[name], *(_statistic(fit, name, digits) for fit in hosts)])
     lines.append(["Standard errors", *(fit.labels.covariance for fit in hosts)])
     for title, cells in (rows or {}).items():
         if isinstance(cells, str) or not isinstance(cells, Sized) or len(cells) != len(hosts):

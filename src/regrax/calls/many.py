@@ -11,6 +11,7 @@ from regrax.backend.placement import host_view
 from regrax.fit.statistics import Estimate
 from regrax.fit.status import Status, flag
 from regrax.inputs import checks
+from regrax.inputs.absorbing import Absorb
 from regrax.inputs.codes import coded, has_label
 from regrax.inputs.problem import Problem, may_hold_nan, prepare, schedule_of
 from regrax.inputs.tables.sources import row_names
@@ -29,6 +30,8 @@ def ols_outcomes(
     X: Any,
     Y: Any,
     *,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -72,14 +75,17 @@ def ols_outcomes(
         outcomes=True,
         mask_y=not classical,
         beside=on_device,
+        absorb=Absorb(absorb, n_levels),
     )
     rows, run = problem.data.rows, problem.precision.run
+    classical = classical and not problem.labels.absorbed
     gaps = classical and problem.drops and rows.y.dtype.kind not in "biu" and may_hold_nan(rows.y)
     # An Auto axis is taken to cut the outcomes only if they are more than the rows.
     tall = is_fixed(*rows.y.shape) and rows.y.shape[-2] < rows.y.shape[-1]
     arguments = problem.data, problem.method, problem.schedule, gaps
     estimate = problem.run(fit_stacked, *arguments, rows_may_be_cut=tall)
-    if (gaps or rows.keep is not None) and rows.weights is None and rows.frequencies is None:
+    counts_rows = rows.weights is None and rows.frequencies is None and not problem.labels.absorbed
+    if (gaps or rows.keep is not None) and counts_rows:
         dropped = run(portable(operator.sub), rows.X.shape[-2], estimate.nobs)
     else:
         problem = problem._replace(data=run(without_nan, problem.data)) if gaps else problem
@@ -167,10 +173,11 @@ def _reported(
     trouble: Array = None,
 ) -> Fit:
     """`names`, if any, are those of the last axis. `trouble` is the status to warn about."""
-    fit = Fit(FitArrays(estimate, dropped), problem.labels)
+    arrays = FitArrays(estimate, dropped, None, problem.effects(estimate))
+    fit = Fit(arrays, problem.labels)
     if names is not None:
         positions = np.broadcast_to(np.arange(len(names), dtype=np.int32), estimate.status.shape)
-        arrays = FitArrays(estimate, dropped, placed_like(estimate, positions))
+        arrays = arrays._replace(member=placed_like(estimate, positions))
         fit = Fit(arrays, BatchLabels.of(problem.labels, names=Names(kind, names)))
     problem.report(estimate.status if trouble is None else trouble, fit._notes)
     return fit

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from regrax.inputs.absorbing import Absorb
 from regrax.inputs.problem import prepare, schedule_of
 from regrax.many.stacked import fit_stacked
 from regrax.results import hypotheses
@@ -12,6 +13,8 @@ def ols(
     X: Any,
     y: Any,
     *,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -29,10 +32,14 @@ def ols(
     Args:
         X: Predictors, (..., n, k), without a column of ones; (n,) for a single one.
         y: The response, (..., n). Leading axes broadcast, and a shared X is factorised once.
+        absorb: Factors whose effects are fitted but not shown: labels, (..., n), or a column name,
+            or a tuple of those. An inner tuple, or "a:b", combines them. They replace the
+            intercept.
+        n_levels: The number of levels, or one for each factor. Needed only for traced labels.
         intercept: Whether to add a constant, as the first coefficient.
         weights: Precisions, (..., n): a row's error variance is sigma² / w. 0 leaves a row out.
         frequencies: Whole numbers, (..., n): how many times each row was observed.
-        cov: "classical", "HC0" to "HC3", a `Cluster` or a `NeweyWest`.
+        cov: "classical", "HC0" to "HC3", a `Cluster`, a `NeweyWest` or a `DriscollKraay`.
         missing: "drop" leaves out rows with NaN. With "raise", the default for arrays, NaN is an
             error in one model and a `status` in a batch.
         batch_size: Models worked on at once. The default suits the device.
@@ -56,9 +63,11 @@ def ols(
         cov=cov,
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
+        absorb=Absorb(absorb, n_levels),
     )
     estimate = problem.run(fit_stacked, problem.data, problem.method, problem.schedule)
-    fit = Fit(FitArrays(estimate, problem.n_dropped(estimate.status.shape)), problem.labels)
+    dropped = problem.n_dropped(estimate.status.shape)
+    fit = Fit(FitArrays(estimate, dropped, None, problem.effects(estimate)), problem.labels)
     problem.report(estimate.status, fit._notes)
     return fit
 

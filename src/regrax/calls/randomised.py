@@ -7,6 +7,7 @@ import jax
 from regrax.backend.arrays import Array
 from regrax.fit.rows import Data, Origins
 from regrax.inputs import checks, schemes
+from regrax.inputs.absorbing import Absorb
 from regrax.inputs.codes import coded
 from regrax.inputs.covariances import Cluster, option_of
 from regrax.inputs.keys import key_words
@@ -34,6 +35,8 @@ def wild_test(
     kind: str = "CR1",
     n_resamples: int = 9999,
     n_clusters: int | None = None,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -83,6 +86,7 @@ def wild_test(
         missing=missing,
         schedule=schedule_of(batch_size, mesh, progress),
         key=null if isinstance(null, jax.core.Tracer) else key,
+        absorb=Absorb(absorb, n_levels, True, "clusters"),
     )
     position = checks.term_position(term, problem.labels.terms)
     size = units = problem.data.rows.X.shape[-2]
@@ -91,11 +95,19 @@ def wild_test(
     draws = schemes.chosen_draws(draws, units)
     enumerated = units if draws == "rademacher" and units < count.bit_length() else 0
     job = WildJob(
-        position, kind == "CR3", draws, 2**units if enumerated else count, enumerated, alternative
+        _column(position, problem),
+        kind == "CR3",
+        draws,
+        2**units if enumerated else count,
+        enumerated,
+        alternative,
     )
 
     batch = Batched((problem.data, null), [*problem.data.ranks(), 0])
-    cost = batch.model_bytes() + job.count * job.work(size, len(problem.labels.terms), 8).item_bytes
+    cost = (
+        batch.model_bytes()
+        + job.count * job.work(size, problem.data.rows.X.shape[-1] + 1, 8).item_bytes
+    )
     outcome = _run(wild_one, problem, batch, cost, words, job)
     patterns = (
         f"all {job.count:,} sign patterns"
@@ -117,6 +129,8 @@ def permutation_test(
     blocks: Any = None,
     draws: str = "permute",
     alternative: str = "two-sided",
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     missing: str | None = None,
@@ -159,6 +173,7 @@ def permutation_test(
         key=key,
         extras={"blocks": blocks},
         outcomes=several,
+        absorb=Absorb(absorb, n_levels, True),
     )
     position = checks.term_position(term, problem.labels.terms)
     if problem.labels.intercept and position == 0 and draws == "permute":
@@ -168,7 +183,7 @@ def permutation_test(
         n = problem.data.rows.X.shape[-2]
         codes = coded("blocks", problem.extras["blocks"], n, problem.data.rows.keep).codes
     batch = _outcomes_apart(problem.data, codes, several)
-    job = PermutationJob(position, count, draws, alternative)
+    job = PermutationJob(_column(position, problem), count, draws, alternative)
     m, n = batch.tree[1][0].shape[-2:]
     outcome = _run(
         permute_one, problem, batch, 8 * count * (m + n) * len(problem.labels.terms), words, job
@@ -179,6 +194,11 @@ def permutation_test(
     description = f"Freedman-Lane; {alternative}; {count:,} {kind[draws]}."
     name = problem.labels.terms[position]
     return PermutationTest(outcome, Described(name, description, job, problem.labels.outcomes))
+
+
+def _column(position: int, problem: Problem) -> int:
+    """Counted from the end, a term has the same place with hidden columns and without."""
+    return position - len(problem.labels.terms) * bool(problem.method.model.hidden)
 
 
 @portable

@@ -48,6 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--x", **columns, help="the predictors (default: all other columns)")
     add("--formula", help="such as 'y ~ log(x) + region'. It runs as Python: use one you trust")
     add("--factor", **columns, default=[], help="columns whose values are labels, not numbers")
+    add(
+        "--absorb",
+        **columns,
+        default=[],
+        help="factors with effects that are not shown; a:b combines",
+    )
     add("--no-intercept", dest="intercept", action="store_false", help="fit no constant")
     add("--weights", **column, help="precisions: a row's error variance is sigma^2 / w")
     add("--frequencies", **column, help="how many times each row was observed")
@@ -55,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = fit.add_argument_group("inference").add_argument
     add("--cov", help=f"one of {', '.join(COVARIANCES)} (default: classical; CR1 with --cluster)")
-    add("--cluster", **columns, default=[], help="one or two columns of cluster labels")
+    add("--cluster", **columns, default=[], help="up to four columns of cluster labels")
     add("--lags", type=int, metavar="N", help="Newey-West errors with this longest lag")
     add("--level", type=float, default=0.95, help="of the intervals (default: 0.95)")
     add("--bootstrap", type=int, metavar="N", help="add intervals from N resamples")
@@ -113,8 +119,8 @@ def _covariance(options: argparse.Namespace) -> Any:
         raise ValueError("--cluster and --cov CR0 to CR3 go together.")
     if options.lags is not None and name != "newey-west":
         raise ValueError("--lags goes with --cov newey-west.")
-    if len(options.cluster) > 2:
-        raise ValueError(f"--cluster takes one or two columns, not {len(options.cluster)}.")
+    if len(options.cluster) > 4:
+        raise ValueError(f"--cluster takes up to four columns, not {len(options.cluster)}.")
     if options.cluster:
         return regrax.Cluster(tuple(options.cluster), name)
     return regrax.NeweyWest(options.lags) if name == "newey-west" else name

@@ -98,7 +98,7 @@ class Columns:
             numbers, words = best.drop_nulls(), text.filter(best.is_null()).drop_nulls()
             few = len(numbers) < len(words) and numbers.n_unique() <= words.n_unique()
             if few and not must_be_numbers:
-                return self._dates_or_labels(name, text)
+                return self.labels(name)
             remedy = "" if must_be_numbers else " If the column holds labels, pass --factor."
             raise ValueError(
                 f"{self._place(name, text, best.is_null())} is not a number. Correct it, list it "
@@ -110,14 +110,15 @@ class Columns:
         self._check_one_unit(name, text)
         return best
 
-    def _dates_or_labels(self, name: str, text: pl.Series) -> pl.Series:
+    def dates(self, name: str) -> pl.Series:
         """Only dates that put the year first, as a workbook's do here, leave no doubt."""
-        if text.str.contains(_ISO_DATE).all():
+        text = self._present(name)
+        if text.dtype == pl.String and text.str.contains(_ISO_DATE).all():
             dates = text.str.replace("T", " ").str.replace(r"^(.{10})$", "${1} 00:00:00")
             dates = dates.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
             if dates.count() == text.count():
                 return dates
-        return self.labels(name)
+        return self.typed(name, must_be_numbers=False)
 
     def _place(self, name: str, text: pl.Series, wrong: pl.Series) -> str:
         position = (wrong & text.is_not_null()).arg_true()[0]

@@ -104,6 +104,7 @@ def _header(rows: Sequence[Sequence[str]], reading: Reading, comments: int = 0) 
             cells = [*filter(None, map(tidy_name, row))]
             mentioned = sum(map(reading.mentions, set(cells)))
             is_text = len(cells) > 1 and not holds_numbers(cells)
+            is_text = is_text and not (comments and cells[0].startswith("#"))
             found.append(_Header(mentioned, is_text, len(cells), -position))
     return max(found)
 
@@ -169,7 +170,9 @@ def _without_stray_quotes(data: bytes, separator: str, width: int) -> bytes:
     # A quote alone in its cell opens nothing if a whole row would lie inside.
     ditto = rf'"(?=[{mark}\r\n])(?=[^"\n]*\n)(?:[^"{mark}]*+{mark}){{{width - 1}}}'
     cell = rf'(?<![^{mark}\n])(?!{ditto})"(?:[^"]++|"")*+"(?=[{mark}\r\n]|\Z)'
-    pattern = rf'((?:[^"]++|{cell})*+)("?)'.encode()
+    # Pairs of quotes within a quoted cell need not be doubled.
+    loose = rf'(?<![^{mark}\n])"[^"\n]*+(?:"[^"\n]*+"[^"\n]*+)+?"(?=[{mark}\r\n]|\Z)'
+    pattern = rf'((?:[^"]++|{cell}|(?!"[{mark}]){loose})*+)("?)'.encode()
     return re.sub(pattern, lambda found: found[1] + _STRAY_QUOTE.encode() * len(found[2]), data)
 
 

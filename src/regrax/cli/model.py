@@ -13,7 +13,7 @@ import polars as pl
 from regrax.cli import files
 from regrax.cli.columns import Columns
 from regrax.cli.rows import DataRows
-from regrax.inputs.tables.formulas import Formula, of_columns, parse
+from regrax.inputs.tables.formulas import Formula, absorbed_terms, of_columns, parse
 from regrax.inputs.tables.syntax import columns_read
 
 _FEWEST_SUSPECT_LEVELS = 6
@@ -45,7 +45,10 @@ def load(options: argparse.Namespace) -> Model:
 
 
 def _load(options: argparse.Namespace) -> Model:
-    labels = [*options.cluster, *filter(None, [options.groups])]
+    absorbed = [*absorbed_terms(options.formula or ""), *(x.split(":") for x in options.absorb)]
+    if absorbed and (options.groups or options.plots):
+        raise ValueError("Absorbed factors do not go with --groups or --plots.")
+    labels = [*options.cluster, *filter(None, [options.groups]), *(x for y in absorbed for x in y)]
     amounts = [*filter(None, [options.weights, options.frequencies])]
     named = [*filter(None, [options.y]), *(options.x or ()), *options.factor, *labels, *amounts]
     reading = files.Reading(
@@ -84,6 +87,8 @@ def _load(options: argparse.Namespace) -> Model:
         "weights": passed(options.weights),
         "frequencies": passed(options.frequencies),
     }
+    if options.absorb:
+        common["absorb"] = tuple(tuple(map(passed, x.split(":"))) for x in options.absorb)
     if cov is not None:
         common["cov"] = replace(cov, ids=tuple(map(passed, cov.ids))) if options.cluster else cov
     if options.formula:
@@ -123,11 +128,18 @@ def _typed_frame(
     for name in dict.fromkeys([*named, *amounts, *(x for x in columns.names if x in read)]):
         if name in factors:
             typed[name] = columns.labels(name)
+        elif name not in named and _is_used_as_time(name, variables):
+            typed[name] = columns.dates(name)
         else:
             typed[name] = columns.typed(name, must_be_numbers=name in numbers)
             if name in named:
                 _refuse_identifier(name, typed[name])
     return pl.DataFrame(typed | {x: columns.labels(x) for x in labels if x not in typed})
+
+
+def _is_used_as_time(name: str, variables: tuple[Any, ...]) -> bool:
+    word = rf"(?<!\w)`?{re.escape(name)}`?(?!\w)"
+    return any(re.search(rf"{word}\)?\.dt\b|time={word}|{word} - ", x.text) for x in variables)
 
 
 def _refuse_identifier(name: str, column: pl.Series) -> None:

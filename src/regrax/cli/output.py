@@ -150,6 +150,9 @@ def _record(findings: Findings) -> dict[str, Any]:
         "t_critical": _plain(fit.t_critical(1 - level)),
         "f_critical": _plain(fit.f_critical(1 - level)),
     }
+    if fit.labels.absorbed:
+        record["absorbed"] = {factor.name: factor.size for factor in fit.labels.absorbed}
+        record |= {x: _plain(getattr(fit, x)) for x in ("r2_within", "df_absorbed", "n_singletons")}
     if resampled:
         result = resampled.result
         record["bootstrap"] = {

@@ -34,6 +34,8 @@ class Model:
     real: np.dtype[Any]
     # For each column of X, the epsilon of the type that it came in; () if none is coarser.
     resolution: tuple[float, ...] = ()
+    # How many leading coefficients are those of absorbed factors, which results do not show.
+    hidden: int = 0
 
     @property
     def ones(self) -> int:
@@ -151,11 +153,25 @@ def _row_at(array: Array, index: Array) -> Array:
     return where(np.arange(shards) == index // length, offers.T, 0).sum(axis=-1)
 
 
-class Origins(NamedTuple):
-    """What was subtracted from host X and y before they were narrowed to float32, or None."""
+class Absorption(NamedTuple):
+    """What demeaning by some factors has taken out of the rows."""
 
+    df: Array
+    # The rank of the factors that are nested in clusters, less one for the constant.
+    df_nested: Array
+    status: Array
+    # The sum of squares of y about its mean that they explain, and what may be only rounding.
+    ss: Array
+    ss_rounding: Array
+
+
+class Origins(NamedTuple):
+    """What has been taken out of X and y, or None."""
+
+    # These were subtracted from host data before they were narrowed to float32.
     x: Array = None
     y: Array = None
+    absorbed: Absorption | None = None
 
 
 class Data(NamedTuple):
@@ -166,8 +182,8 @@ class Data(NamedTuple):
 
     def ranks(self) -> list[int]:
         """For each leaf, the number of axes that it has in one model."""
-        rows, (x, y) = [2] + [1] * (len(leaves(self.rows)) - 1), self.origins
-        return rows + [1] * (x is not None) + [0] * (y is not None)
+        rows, (x, *scalars) = [2] + [1] * (len(leaves(self.rows)) - 1), self.origins
+        return rows + [1] * (x is not None) + [0] * len(leaves(scalars))
 
     def is_one_model(self) -> bool:
         X, *vectors = leaves(self.rows)

@@ -8,7 +8,7 @@ import numpy as np
 from regrax.backend.arrays import Array, Tree, blank, divide, namespace, root, split_length, where
 from regrax.fit.geometry import Coordinates, Robust, standard_errors, variance_ratios, wald_form
 from regrax.fit.status import FATAL, Status, flag, has
-from regrax.fit.summary import Summary
+from regrax.fit.summary import Summary, without_hidden
 
 
 class Estimate(NamedTuple):
@@ -43,9 +43,47 @@ class Estimate(NamedTuple):
     robust: Robust | None
     # The summary's `constant`; None where the intercept makes it the first basis vector.
     constant: Array = None
+    # Only with absorbed factors.
+    r2_within: Array = None
+    df_absorbed: Array = None
 
 
 def statistics(summary: Summary, robust: Robust | None = None) -> Estimate:
+    summary, robust = without_hidden(summary, robust)
+    fit = _of_columns(summary, robust)
+    return fit if summary.ss_absorbed is None else _with_absorbed(fit, summary)
+
+
+def _with_absorbed(within: Estimate, summary: Summary) -> Estimate:
+    """The sums of squares of the model with dummies. F remains the test of the slopes."""
+    real, df_model = within.sigma.dtype, within.rank - (within.rank > 0)
+    between = where(summary.ss_absorbed > summary.ss_rounding, summary.ss_absorbed, 0)
+    between = between / summary.scale / summary.scale
+    total, regression = within.ss_total + between, within.ss_regression + between
+    undefined, r2 = (
+        (within.sigma != within.sigma) | (total == 0),
+        divide(_or_zero(regression), _or_zero(total)),
+    )
+    unexplained = divide(
+        _or_zero(within.ms_residual) * (within.nobs - 1).astype(real), _or_zero(total)
+    )
+    # What the effects alone fit is no constant.
+    fitted = has(within.status, Status.CONSTANT_Y) & (between > 0)
+    return within._replace(
+        df_model=df_model,
+        ss_total=total,
+        ss_regression=regression,
+        ms_regression=blank(df_model == 0, divide(regression, df_model.astype(real))),
+        r2=blank(undefined, r2),
+        adj_r2=blank(undefined, 1 - unexplained),
+        multiple_r=blank(undefined, root(r2)),
+        status=within.status ^ flag(fitted, Status.CONSTANT_Y | Status.PERFECT_FIT),
+        r2_within=within.r2,
+        df_absorbed=summary.df_absorbed,
+    )
+
+
+def _of_columns(summary: Summary, robust: Robust | None) -> Estimate:
     geometry: Coordinates = summary.geometry
     scale, nobs = summary.scale, summary.nobs
     xp, real = namespace(summary), scale.dtype

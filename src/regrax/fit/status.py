@@ -30,6 +30,7 @@ class Status(enum.IntFlag):
     FAILED_RESAMPLES = 1024
     INTERVAL_FALLBACK = 2048
     NOT_ESTIMABLE = 4096
+    NOT_CONVERGED = 8192
 
 
 EXPLANATIONS = {
@@ -48,13 +49,18 @@ EXPLANATIONS = {
         "its coefficient"
     ),
     Status.NEGATIVE_VARIANCE: (
-        "the two-way covariance has a negative variance; it is not repaired, and what "
+        "the multi-way covariance has a negative variance; it is not repaired, and what "
         "depends on it is NaN"
     ),
     Status.UNDEFINED_F: (
         "the F test is undefined, as with too few clusters or restrictions that cannot be tested"
     ),
-    Status.NOT_ESTIMABLE: "some values depend on aliased coefficients, so they are NaN",
+    Status.NOT_ESTIMABLE: (
+        "some values depend on aliased coefficients or unlinked effects, so they are NaN"
+    ),
+    Status.NOT_CONVERGED: (
+        "the absorbed effects were not found to full accuracy, as when few rows link their levels"
+    ),
     Status.FAILED_RESAMPLES: (
         "some resamples could not estimate everything; those values are NaN and are left out "
         "of se, bias and intervals"

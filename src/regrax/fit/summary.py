@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from regrax.backend.arrays import (
     Array,
+    Constant,
     Tree,
     divide,
     epsilon,
@@ -13,7 +14,7 @@ from regrax.backend.arrays import (
     with_constant,
 )
 from regrax.fit.design import Design
-from regrax.fit.geometry import Geometry
+from regrax.fit.geometry import Geometry, Robust
 from regrax.fit.rows import Model, Origins
 from regrax.fit.solve import Solution
 from regrax.fit.status import FATAL, Status, flag, has
@@ -40,6 +41,11 @@ class Summary(NamedTuple):
     status: Array
     # The rank of the columns that were projected out of X and y before the fit.
     df_absorbed: Array = 0
+    # With absorbed factors: what they explain, and the part of their rank that CR1 does not count.
+    ss_absorbed: Array = None
+    df_nested: Array = 0
+    # The model's `hidden`, if it is not 0.
+    hidden: Constant | None = None
 
     @property
     def df_resid(self) -> Array:
@@ -73,7 +79,7 @@ def summarise(solution: Solution, model: Model, origins: Origins) -> Summary:
     y_length = root(response.ss_centred) + abs(response.shift) * response.scale * root_mass
     rounding = eps * (y_length + abs(response.coef) @ design.raw_lengths(model))
     inaccurate = flag(1e3 * eps * design.condition(model) > 1, Status.INACCURATE)
-    return Summary(
+    summary = Summary(
         geometry=geometry_of(design, model, origins.x),
         coef=coef,
         level=level,
@@ -86,4 +92,39 @@ def summarise(solution: Solution, model: Model, origins: Origins) -> Summary:
         nobs=design.tally.nobs,
         log_weights=design.tally.log_weights,
         status=design.status | response.status | inaccurate,
+        hidden=Constant(model.hidden) if model.hidden else None,
     )
+    if (absorbed := origins.absorbed) is None:
+        return summary
+    return summary._replace(
+        ss_rounding=summary.ss_rounding + absorbed.ss_rounding * response.scale * response.scale,
+        status=summary.status | absorbed.status,
+        df_absorbed=absorbed.df.astype(summary.nobs.dtype),
+        ss_absorbed=absorbed.ss * response.scale * response.scale,
+        df_nested=absorbed.df_nested,
+    )
+
+
+def without_hidden(summary: Summary, robust: Robust | None) -> tuple[Summary, Robust | None]:
+    """With the hidden columns absorbed. They come first, so the later basis is free of them."""
+    if summary.hidden is None:
+        return summary, robust
+    count, old, effects = summary.hidden.value, summary.geometry, summary.effects
+    own, shown = effects[count:], (slice(count, None),) * 2
+    explained = (effects - summary.constant * (summary.constant @ effects))[:count]
+    summary = summary._replace(
+        geometry=Geometry(namespace(own).zeros_like(own), old.basis[shown], old.aliased[count:]),
+        coef=summary.coef[count:],
+        effects=own,
+        constant=summary.constant[count:] * 0,
+        ss_total=summary.ss_residual + own @ own,
+        df_absorbed=summary.df_absorbed + (~old.aliased[:count]).sum(dtype=summary.nobs.dtype),
+        ss_absorbed=explained @ explained
+        + (0 if summary.ss_absorbed is None else summary.ss_absorbed),
+        hidden=None,
+    )
+    if robust is not None:
+        undetermined = None if robust.undetermined is None else robust.undetermined[shown]
+        t_df = robust.t_df[-len(own) :]
+        robust = robust._replace(ratio=robust.ratio[shown], undetermined=undetermined, t_df=t_df)
+    return summary, robust

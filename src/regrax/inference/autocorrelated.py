@@ -13,6 +13,13 @@ def automatic_lags(nobs: Array) -> Array:
     return (4 * (nobs / 100) ** (2 / 9) + 1e-6) // 1
 
 
+def bartlett(reach: int, lags: Array, like: Array) -> Array:
+    """The weight of each distance up to `reach`, halved at 0, which both halves of a meat hold."""
+    xp = namespace(lags, like)
+    distances = xp.arange(reach + 1, dtype=like.dtype)
+    return where(distances == 0, 0.5, xp.maximum(1 - distances / (lags + 1), 0))
+
+
 @static
 class Autocorrelated(Covariance):
     lags: int | None
@@ -34,17 +41,14 @@ class Autocorrelated(Covariance):
         """Half of the meat: each score's products with its own past."""
         xp, real, reach = namespace(scores, summary), scores.residuals.dtype, self.reach()
         lags = automatic_lags(summary.nobs.astype(real)) if self.lags is None else self.lags
-        distances = xp.arange(reach + 1)
-        bartlett = where(
-            distances == 0, 0.5, xp.maximum(1 - distances.astype(real) / (lags + 1), 0)
-        )
+        distances, weights = xp.arange(reach + 1), bartlett(reach, lags, scores.residuals)
         each = scores.basis.values * (scores.weights * scores.residuals)
         history, n = xp.pad(each, ((0, 0), (reach, 0))), each.shape[1]
 
         def add_lag(total: Array, lag: tuple[Array, Array]) -> tuple[Array, None]:
             return total + lag[1] * sliced(history, reach - lag[0], n, axis=1), None
 
-        smoothed, _ = scan(add_lag, xp.zeros_like(each), (distances, bartlett), unroll=8)
+        smoothed, _ = scan(add_lag, xp.zeros_like(each), (distances, weights), unroll=8)
         return products(each * scores.counts, smoothed)
 
     def meat(self, sums: Array, context: Context) -> Meat:

@@ -1,6 +1,9 @@
 """Cluster-robust covariances, from p x p sums per cluster: never a matrix of rows by rows."""
 
 import dataclasses
+import functools
+import itertools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -65,9 +68,14 @@ class ClusterTotals(NamedTuple):
     strays: Array = 0
 
 
+def crossings(ways: int) -> list[tuple[int, ...]]:
+    """Each way, then each pair of them and so on. Those of even length are taken away."""
+    return [x for size in range(ways) for x in itertools.combinations(range(ways), size + 1)]
+
+
 @static
 class Clustered(Covariance):
-    """`sizes` bounds the codes of each labelling: one, or two and then their intersection."""
+    """`sizes` bounds the codes of each labelling: those of the ways, then of their `crossings`."""
 
     kind: str
     sizes: tuple[int, ...]
@@ -76,6 +84,10 @@ class Clustered(Covariance):
     @property
     def needs_grams(self) -> bool:
         return self.kind in ("CR2", "CR3")
+
+    @property
+    def ways(self) -> int:
+        return len(self.sizes).bit_length()
 
     def units(self) -> int:
         return max(self.sizes)
@@ -101,15 +113,20 @@ class Clustered(Covariance):
     def meat(self, sums: ClusterTotals, context: Context) -> Meat:
         ways = [way.counted() for way in sums.ways]
         xp, counts = namespace(ways), [way.copies.sum() for way in ways]
-        df = xp.minimum(counts[0], counts[:2][-1]) - 1
+        df = functools.reduce(xp.minimum, counts[: self.ways]) - 1
         status = flag(xp.asarray(sums.strays > 0), Status.BAD_WEIGHTS)
         if self.needs_grams:
             return self._adjusted_meat(ways[0], df, context)._replace(status=status)
         meats = [(way.scores.T * way.copies) @ way.scores for way in ways]
         if self.kind == "CR1":
-            factor = divide((context.summary.nobs - 1).astype(df.dtype), context.df_resid)
+            summary = context.summary
+            left = (summary.df_resid + summary.df_nested).astype(df.dtype)
+            factor = divide((summary.nobs - 1).astype(df.dtype), left)
             meats = [m * divide(g, g - 1) * factor for m, g in zip(meats, counts, strict=True)]
-        matrix = meats[0] if len(ways) == 1 else meats[0] + meats[1] - meats[2]
+        matrix = functools.reduce(
+            operator.add,
+            (m if len(x) % 2 else -m for m, x in zip(meats, crossings(self.ways), strict=True)),
+        )
         return Meat(where(df > 0, matrix, 0), df, df, None, status)
 
     def _adjusted_meat(self, sums: ClusterSums, df: Array, context: Context) -> Meat:

@@ -23,6 +23,7 @@ class Dependence(enum.Enum):
     NONE = "none"
     CLUSTERS = "clusters"
     TIME = "autocorrelation"
+    PANEL = "units and periods"
 
 
 class Meat(NamedTuple):

@@ -10,12 +10,14 @@ from regrax.inference.scores import Scores, leverage_margin
 @static
 class Heteroskedastic(Covariance):
     kind: str
+    # Whether each row's label is its leverage in an absorbed factor.
+    absorbs: bool = False
 
     def sums(self, scores: Scores, summary: Summary) -> tuple[Array, Array]:
         squares = scores.counts * (scores.weights * scores.residuals) ** 2
         if self.kind in ("HC0", "HC1"):
             return scores.basis.gram(squares), None
-        slack = 1 - scores.leverage()
+        slack = 1 - scores.leverage() - (scores.labels[0] if self.absorbs else 0)
         alone = slack <= leverage_margin(scores.error)
         inflation = where(alone, 0, 1 / where(alone, 1, slack))
         meat = scores.basis.gram(squares * (inflation if self.kind == "HC2" else inflation**2))

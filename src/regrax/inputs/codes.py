@@ -27,9 +27,9 @@ def is_nested(labels: Any) -> bool:
 def refuse_nested(name: str, labels: Any) -> None:
     if is_nested(labels):
         raise ValueError(
-            f"{name} is a {type(labels).__name__} of {len(labels):,} labellings. For two-way "
-            "clusters, give rx.Cluster a tuple of two. For one labelling for each model of a "
-            "batch, stack them into an array."
+            f"{name} is a {type(labels).__name__} of {len(labels):,} labellings. For several "
+            "ways of clustering or absorbed factors, give a tuple. For one labelling for each "
+            "model of a batch, stack them into an array."
         )
 
 

@@ -1,11 +1,13 @@
 """The names and descriptions that a result carries beside its numbers."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from regrax.backend.arrays import static
+from regrax.backend.arrays import Array, static
 from regrax.fit.statistics import Estimate
 from regrax.inputs import checks
 
@@ -19,6 +21,26 @@ class TermGroup(NamedTuple):
     name: str
     positions: tuple[int, ...]
     factors: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False)
+class AbsorbedFactor:
+    name: str
+    # Its place among the factors as they were given.
+    position: int
+    size: int
+    # For each labelling that it combines: its column, if known, and its label at each level.
+    sources: tuple[str | None, ...]
+    labels: tuple[Array, ...] | None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.position, self.size, self.sources))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, AbsorbedFactor) or hash(self) != hash(other):
+            return False
+        pairs = itertools.zip_longest(self.labels or (), other.labels or ())
+        return all(first is second or np.array_equal(first, second) for first, second in pairs)
 
 
 @static
@@ -35,6 +57,8 @@ class Labels:
     encoding: Any = None
     # The names along the batch's last axis, if it holds the columns of a frame of outcomes.
     outcomes: tuple[str, ...] | None = None
+    # Those with the most levels come first.
+    absorbed: tuple[AbsorbedFactor, ...] = ()
 
     @property
     def predictors(self) -> tuple[str, ...]:

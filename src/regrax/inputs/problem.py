@@ -1,5 +1,6 @@
 """The one input layer: whatever users pass becomes `Data`, a `Method` and `Labels`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,17 +9,20 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Constant, Tree, leaves, namespace
 from regrax.backend.placement import fetched, is_traced
+from regrax.fit.absorb import Effects, Tables, effects_of
 from regrax.fit.rows import Data, Model, Rows
+from regrax.fit.statistics import Estimate
 from regrax.fit.status import FATAL, Status
 from regrax.inference.covariance import Dependence, Method
-from regrax.inputs import checks, covariances
-from regrax.inputs.codes import as_labels, distinct_labels, has_label, refuse_nested
+from regrax.inputs import absorbing, checks, covariances
+from regrax.inputs.codes import as_labels, coded, distinct_labels, has_label, refuse_nested
 from regrax.inputs.labels import MOST_PREDICTORS, Labels
 from regrax.inputs.narrowing import narrowed_data, on_narrow_device
 from regrax.inputs.precision import Precision, as_numbers, resolution_of
 from regrax.inputs.tables.encoding import Purpose
 from regrax.inputs.tables.order import require_time_order
 from regrax.inputs.tables.sources import NUMERIC_COLUMNS, Source, index_of, read_source
+from regrax.many.absorbed import absorb_batch
 from regrax.many.models import map_fits
 from regrax.many.stacked import fit_stacked
 from regrax.report.common import status_notes
@@ -45,9 +49,19 @@ class Problem(NamedTuple):
     levels: Mapping[str, Array] = {}
     # The data's pandas index, if they have one.
     index: Any = None  # type: ignore[assignment]
+    # With absorbed factors `data` are demeaned. These are the rows as given, and what came out.
+    given: Rows | None = None
+    tables: Tables | None = None
+
+    @property
+    def given_rows(self) -> Rows:
+        return self.data.rows if self.given is None else self.given
+
+    def effects(self, fit: Estimate) -> Effects | None:
+        return self.tables and self.precision.run(portable(effects_of), fit, self.tables)
 
     def n_dropped(self, shape: tuple[int, ...]) -> Array:
-        keep = self.data.rows.keep
+        keep = self.given_rows.keep
         return None if keep is None else self.precision.run(_count_dropped, keep, shape=shape)
 
     def run(self, function: Callable[..., Tree], *args: Any, **constants: Any) -> Tree:
@@ -102,9 +116,9 @@ class Problem(NamedTuple):
             require_time_order(subject, self.index, codes)
 
     def _raise_bad_value(self) -> None:
-        if is_traced(self.data.rows):
+        if is_traced(self.given_rows):
             raise ValueError("The data hold NaN or infinity, or a weight or label is invalid.")
-        rows = jax.tree.map(fetched, self.data.rows)
+        rows = jax.tree.map(fetched, self.given_rows)
         used = True if rows.keep is None else rows.keep
         for name, values in (("weights", rows.weights), ("frequencies", rows.frequencies)):
             if values is not None:
@@ -153,6 +167,7 @@ def prepare(
     like: Precision | None = None,
     mask_y: bool = True,
     purpose: Purpose = Purpose(),
+    absorb: absorbing.Absorb | None = None,
 ) -> Problem:
     """With `outcomes`, y and any weights are (..., n, m), and the outcomes join the batch.
 
@@ -163,6 +178,12 @@ def prepare(
     given = {"weights": weights, "frequencies": frequencies}
     cov = covariances.option_of(cov)
     given |= cov.columns() | (extras or {})
+    wanted = absorbing.requested(X, absorb and absorb.factors)
+    if wanted and absorb is None:
+        raise ValueError("This call cannot absorb factors. Write them as terms, such as + C(year).")
+    if wanted:
+        given |= {name: x for parts in wanted.values() for name, x in parts.items()}
+        intercept, mask_y, purpose = True, True, purpose._replace(is_partial=True, absorbs=True)
     columns = {name: values for name, values in given.items() if values is not None}
     for name in columns.keys() - NUMERIC_COLUMNS:
         refuse_nested(name, columns[name])
@@ -206,7 +227,32 @@ def prepare(
     )
     if cov.dependence is Dependence.TIME:
         problem.require_time_order("A Newey-West covariance")
-    return problem
+    return _absorbed(problem, wanted, absorb) if wanted and absorb else problem
+
+
+def _absorbed(
+    problem: Problem, wanted: dict[str, dict[str, Any]], asked: absorbing.Absorb
+) -> Problem:
+    (data, labels), rows = (problem.data, problem.labels), problem.data.rows
+    if not labels.n_columns:
+        raise ValueError("The model has no predictor beside its absorbed factors.")
+    factors, codes = absorbing.factors_of(
+        wanted, asked.n_levels, problem.extras, problem.levels, rows
+    )
+    drawn = problem.extras.get(asked.clusters or "")
+    drawn = (
+        None
+        if drawn is None or is_traced(drawn)
+        else coded("clusters", drawn, keep=rows.keep).codes
+    )
+    plan, method = absorbing.planned(factors, codes, rows, problem.method, asked, drawn)
+    batch = Batched((data, codes), data.ranks() + [1] * len(codes))
+    within, tables = problem.run(absorb_batch, batch, plan, method.model)
+    groups = labels.groups and tuple(
+        x._replace(positions=tuple(j - 1 for j in x.positions)) for x in labels.groups
+    )
+    labels = dataclasses.replace(labels, intercept=False, groups=groups, absorbed=factors)
+    return problem._replace(data=within, method=method, labels=labels, given=rows, tables=tables)
 
 
 def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:

@@ -24,7 +24,7 @@ MOST_TABLE_ENTRIES = 1 << 28
 # Up to here the copies that frequencies stand for are listed; beyond it they are searched for.
 _MOST_LISTED_COPIES = 1 << 24
 FEWEST_CLUSTERS_FOR_RADEMACHER = 13
-_OWN_CLUSTERS = "the scheme's clusters"
+OWN_CLUSTERS = "the scheme's clusters"
 
 
 class Resolved(NamedTuple):
@@ -85,7 +85,7 @@ class _ByRowOrCluster(SchemeOption):
         return Dependence.NONE if self.clusters is None else Dependence.CLUSTERS
 
     def columns(self) -> dict[str, Any]:
-        return {_OWN_CLUSTERS: self.clusters}
+        return {OWN_CLUSTERS: self.clusters}
 
     def studentizing_cov(self) -> Any:
         return "HC3" if self.clusters is None else Cluster(self.clusters, "CR1", self.n_clusters)
@@ -94,7 +94,7 @@ class _ByRowOrCluster(SchemeOption):
         if self.clusters is None:
             return None, "row"
         found = resolve_clusters(problem, self.n_clusters)
-        _check_table(found.size, problem.labels.n_columns, "clusters")
+        _check_table(found.size, problem.data.rows.X.shape[-1], "clusters")
         return found, f"cluster ({found.number:,})"
 
 
@@ -237,6 +237,10 @@ def chosen_scheme(scheme: Any, cov: Any) -> SchemeOption:
     """The scheme, which follows `cov` by default and must respect the dependence it declares."""
     cov = option_of("classical" if cov is None else cov)
     labellings = list(cov.columns().values())
+    if cov.dependence is Dependence.PANEL:
+        raise ValueError(
+            "No resampling scheme respects a panel's periods. Cluster by unit instead."
+        )
     if len(labellings) > 1:
         raise ValueError("No resampling scheme respects two-way clusters. Cluster one way.")
     if scheme is None:
@@ -288,8 +292,8 @@ def chosen_interval(interval: Any, scheme: SchemeOption, has_statistic: bool) ->
 def scheme_columns(scheme: SchemeOption, cov: Any) -> dict[str, Any]:
     """The per-row labels that the scheme adds to those of `cov`."""
     columns = scheme.columns()
-    if any(labels is columns.get(_OWN_CLUSTERS) for labels in option_of(cov).columns().values()):
-        del columns[_OWN_CLUSTERS]
+    if any(labels is columns.get(OWN_CLUSTERS) for labels in option_of(cov).columns().values()):
+        del columns[OWN_CLUSTERS]
     return columns
 
 
@@ -311,7 +315,7 @@ class Clusters(NamedTuple):
 
 def resolve_clusters(problem: Problem, bound: int | None) -> Clusters:
     rows, covariance = problem.data.rows, problem.method.covariance
-    own = problem.extras.get(_OWN_CLUSTERS)
+    own = problem.extras.get(OWN_CLUSTERS)
     if covariance is None or covariance.dependence is not Dependence.CLUSTERS:
         codes, number, _ = cluster_coding("clusters", own, bound, rows)
         size = number if is_traced(codes) else room_for(number)

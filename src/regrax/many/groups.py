@@ -52,7 +52,7 @@ def _gathered(
     order = _sorted_rows(codes, np.flatnonzero(wanted[codes]))
     sizes = np.bincount(codes)[chosen]
     starts = np.cumsum(sizes) - sizes
-    batch, (x_origin, y_origin) = Batched(data, data.ranks()), data.origins
+    batch, (x_origin, y_origin, _) = Batched(data, data.ranks()), data.origins
     row_bytes = max(1, batch.model_bytes() // len(codes)) * math.prod(batch.shape())
     # Traced labels cannot be numbered afresh, so each group keeps room for all of them.
     renumbered = not is_traced(data.rows.labels)

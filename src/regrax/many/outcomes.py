@@ -43,10 +43,14 @@ class _Outcomes(NamedTuple):
         return self.layout.skips_nan or len(leaves(self.own.rows)) > 1
 
     def joined(self) -> Data:
-        data = jax.tree.map(
-            lambda a, b: b if a is None else a, self.own, self.common, is_leaf=lambda x: x is None
-        )
+        data = _joined(self.own, self.common)
         return without_nan(data) if self.layout.skips_nan else data
+
+
+def _joined(own: Tree, common: Tree) -> Tree:
+    return jax.tree.map(
+        lambda a, b: b if a is None else a, own, common, is_leaf=lambda x: x is None
+    )
 
 
 def without_nan(data: Data) -> Data:
@@ -62,7 +66,7 @@ def fit_outcomes(
     data: Data, method: Method, schedule: Schedule, skips_nan: bool = False
 ) -> Estimate:
     """A batch with one axis. With `skips_nan`, y has no mask yet for its own gaps."""
-    outcomes = None if method.covariance else _split(data, skips_nan)
+    outcomes = None if method.covariance or method.model.hidden else _split(data, skips_nan)
     if outcomes is None:
         return map_fits(ESTIMATE, without_nan(data) if skips_nan else data, method, schedule)
     return _fit_together(outcomes, method, schedule)
@@ -88,7 +92,7 @@ def _together(outcomes: _Outcomes, method: Method, schedule: Schedule) -> Estima
     features, shared = (_for_own_rows if gaps else _for_common_rows)(common, model)
     q, sheet = len(features.columns), Sheet(features, layout, model)
     size = model.real.itemsize * (24 + 8 * q + 4 * q * q * gaps)
-    arguments = own.rows, own.origins.y, sheet, shared, model
+    arguments = own.rows, own.origins, sheet, shared, model
     attempts = map_columns(_from_sums, *arguments, schedule=schedule, finish_bytes=size)
     work = Work(len(own.rows.y), bytes_per_item(own) * (q + 1), efficient_step=32, portable=True)
     refit = own._replace(rows=as_items(own.rows, sheet)), common, layout, shared.geometry, method
@@ -106,7 +110,7 @@ _fit_together = driver(with_derivative(_together, _apart))
 
 class _Shared(NamedTuple):
     whitening: Whitening
-    x_origin: Array
+    origins: Origins
     # Where all outcomes have the same rows.
     whitened: Whitened | None = None
     geometry: Geometry | None = None
@@ -119,7 +123,7 @@ def _for_common_rows(common: Data, model: Model) -> tuple[Features, _Shared]:
     columns = whitening.columns(rows, model)
     whitened = whitening.on_all_rows(gram_of(columns, rows.mass()), model)
     geometry = geometry_of(whitened.design, model, origin)
-    return Features.of(rows, columns, None), _Shared(whitening, origin, whitened, geometry)
+    return Features.of(rows, columns, None), _Shared(whitening, common.origins, whitened, geometry)
 
 
 @portable
@@ -130,17 +134,17 @@ def _for_own_rows(common: Data, model: Model) -> tuple[Features, _Shared]:
     columns = whitening.columns(safe, model)
     # The last is no product. It marks the rows that would overflow, and are now zeros.
     pairs = namespace(X).concatenate([outer_products(columns), ~safe.keep[None]])
-    return Features.of(common.rows, columns, pairs), _Shared(whitening, common.origins.x)
+    return Features.of(common.rows, columns, pairs), _Shared(whitening, common.origins)
 
 
-def _from_sums(column: tuple[ColumnSums, Array], shared: _Shared, model: Model) -> Attempt:
-    (sums, y_origin), whitened, complete = column, shared.whitened, True
+def _from_sums(column: tuple[ColumnSums, Origins], shared: _Shared, model: Model) -> Attempt:
+    (sums, origins), whitened, complete = column, shared.whitened, True
     if whitened is None:
         gram, complete = symmetric(sums.pairs[:-1]), sums.pairs[-1] == 0
         tally = sums.tally or Tally.from_floats(gram[model.ones, model.ones])
         whitened = shared.whitening.on_some_rows(gram, tally, model)
     solution = whitened.solution(sums.moments, sums.shift, model)
-    fit = statistics(summarise(solution, model, Origins(shared.x_origin, y_origin)))
+    fit = statistics(summarise(solution, model, _joined(origins, shared.origins)))
     fit = fit if shared.geometry is None else fit._replace(geometry=None)
     return Attempt(fit, solution.converged & complete)
 

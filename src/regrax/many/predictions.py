@@ -3,7 +3,6 @@
 import math
 
 import jax
-import numpy as np
 
 from regrax.backend.arrays import Array, Constant, namespace
 from regrax.fit.statistics import Estimate
@@ -15,12 +14,12 @@ from regrax.runtime.programs import portable
 from regrax.runtime.work import Work, bytes_per_item, fits_one_block
 
 
-def predictions(fit: Estimate, X: Array, *, errors: bool) -> Combination:
-    """`at_points`, in pieces if there are many."""
-    (m, k), shape = X.shape[-2:], np.broadcast_shapes(fit.status.shape, X.shape[:-2])
+def predictions(batch: Batched, *, errors: bool) -> Combination:
+    """`at_points` for fits and points, in pieces if there are many."""
+    fit, X = batch.tree
+    (m, k), shape = X.shape[-2:], batch.shape()
     if fits_one_block((fit, X), 8 * math.prod(shape) * m * k):
         return portable(at_points)(fit, X, errors=errors)
-    batch = Batched((fit, X), [*Batched.of(fit, fit.status.ndim).ranks, 2])
     return map_models(_of_model, batch, Constant(errors), model_bytes=8 * m * (k + 1))
 
 

@@ -25,6 +25,8 @@ def fit_stacked(
     if len(shape) == 1:
         return fit_outcomes(data, method, schedule, skips_nan)
     data = without_nan(data) if skips_nan else data
+    if data.origins.absorbed is not None:
+        return map_fits(ESTIMATE, data, method, schedule)
     designs = Data(data.rows._replace(y=None), Origins(data.origins.x))
     design_shape = Batched(designs, designs.ranks()).shape()
     design_shape = (1,) * (len(shape) - len(design_shape)) + design_shape

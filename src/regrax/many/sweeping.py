@@ -82,7 +82,7 @@ def bordered(factor: Factor, origins: Origins, model: Model) -> Bordered:
     mass, means = first[0] ** 2, factor.shift + first[1:] / first[0]
     if model.intercept:
         columns = factor.triangle[1:, 1:].T
-        x_origin, y_origin = (0 if x is None else x for x in origins)
+        x_origin, y_origin = (0 if x is None else x for x in origins[:2])
         border = xp.concatenate([means[:-1] + x_origin, means[-1:] + y_origin, -1 / mass[None]])
     else:
         columns = xp.delete(factor_columns(factor, model), np.array([-3, -1]), axis=0)

@@ -39,8 +39,14 @@ def fit_report(fit: Any, level: float, names: dict[str, Any]) -> Report:
         ("AIC", fit.aic),
         ("BIC", fit.bic),
     ]
+    if labels.absorbed:
+        overall.insert(5, ("R-squared within", fit.r2_within))
     columns = {"coef": fit.coef, "se": fit.se, "t": fit.t, "p": fit.p}
     notes = [f"Standard errors: {labels.covariance}."]
+    for factor in sorted(labels.absorbed, key=lambda x: x.position):
+        notes.append(f"Absorbed: {factor.name}, with {factor.size:,} levels.")
+    if singletons := int(np.sum(fit.n_singletons)):
+        notes.append(f"Rows dropped for being alone in a level: {singletons:,}.")
     if fit.shape:
         tables = [columns_table("Coefficients", fit.terms, columns), _batch_table(fit, overall)]
         if len(fit.shape) == 1 and "end" not in names:
@@ -71,10 +77,19 @@ def fit_report(fit: Any, level: float, names: dict[str, Any]) -> Report:
 
 def _anova_table(fit: Any, level: float) -> Table:
     test = [fit.f, fit.f_p, fit.f_critical(1 - level)]
+    explained = [["Regression", fit.df_model, fit.ss_regression, fit.ms_regression, *test]]
+    if fit.labels.absorbed:
+        slopes = float(np.sum(fit._estimate.effects**2))
+        rows = (
+            ("Absorbed effects", fit.df_absorbed - 1, fit.ss_regression - slopes),
+            ("Slopes", fit._df_tested, slopes),
+        )
+        explained = [[name, df, ss, ss / df if df > 0 else np.nan] for name, df, ss in rows]
+        explained[1] += test
     return table(
         ["Analysis of variance", "df", "SS", "MS", "F", "p", f"critical F, {percent(1 - level)}"],
         [
-            ["Regression", fit.df_model, fit.ss_regression, fit.ms_regression, *test],
+            *explained,
             ["Residual", fit.df_resid, fit.ss_residual, fit.ms_residual],
             ["Total", fit.df_model + fit.df_resid, fit.ss_total],
         ],

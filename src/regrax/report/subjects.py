@@ -39,4 +39,6 @@ def _relation(fit: Estimate, labels: Any, position: int) -> str:
     involved = set(np.flatnonzero(fit.geometry.basis[:, position])) - {position}
     names = [x.name for x in labels.term_groups if involved & set(x.positions)]
     how = f"follows from {listed(names)}" if names else "is constant"
+    if labels.absorbed:
+        how = f"follows from {listed(names) + ' and ' if names else ''}the absorbed effects"
     return f"{labels.terms[position]!r}, which {how}"

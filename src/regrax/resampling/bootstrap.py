@@ -169,7 +169,10 @@ def _estimate(resample: Resample, prepared: Prepared, job: Job) -> Estimate:
 
 def _value(fit: Estimate, prepared: Prepared, job: Job, lost_rank: Array = False) -> Value:
     value = _evaluate(fit, job).ravel()
-    failed = lost_rank | (jnp.isnan(value) & ~jnp.isnan(prepared.original)).any()
+    # A resample may well lack a level of an absorbed factor.
+    failed = (not job.method.model.hidden and lost_rank) | (
+        jnp.isnan(value) & ~jnp.isnan(prepared.original)
+    ).any()
     return Value(value, fit.se if job.studentized else None, flag(failed, Status.FAILED_RESAMPLES))
 
 
@@ -214,12 +217,14 @@ def _from_rows(index: Array, data: Data, prepared: Prepared, key: Array, job: Jo
         if copies is not None and not job.reads_rows:
             sums = ClusterTotals([sums.ways[0].per_copy(copies)])
         fit = covariance.estimate(sums, Context(summary, fitted.error, sum_items))
-    each = fit.geometry.shifted(jnp.eye(len(aliased), dtype=model.real))
-    unknown = ~fit.geometry.estimable(each, among=~aliased)
-    return _value(_without(unknown, fit), prepared, job, (fit.geometry.aliased & ~aliased).any())
+    geometry = summary.geometry
+    each = geometry.shifted(jnp.eye(len(aliased), dtype=model.real))
+    unknown = ~geometry.estimable(each, among=~aliased)
+    return _value(_without(unknown, fit), prepared, job, (geometry.aliased & ~aliased).any())
 
 
 def _without(unknown: Array, fit: Estimate) -> Estimate:
+    unknown = unknown[-len(fit.coef) :]
     return fit._replace(
         **{name: blank(unknown, getattr(fit, name)) for name in ("coef", "se", "t")}
     )

@@ -96,7 +96,7 @@ def _columns(data: Data, blocks: Array, model: Model, job: PermutationJob) -> _C
     axis = xp.eye(p, dtype=model.real)[job.term]
     mirror = split_length(contrast + where(contrast[job.term] < 0, -axis, axis))[0]
     reflected = q - 2 * mirror[:, None] * (mirror @ q)
-    covariates = [j for j in range(p) if j != job.term]
+    covariates = [j for j in range(p) if j != job.term % p]
     if model.intercept and job.draws == "permute" and rows.weights is None:
         # Permuted residuals still sum to 0, so the constant explains none of them.
         covariates.remove(0)

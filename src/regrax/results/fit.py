@@ -7,17 +7,19 @@ import numpy as np
 
 from regrax.backend.arrays import Array, Constant, blank
 from regrax.backend.placement import is_traced
+from regrax.fit.absorb import Effects
 from regrax.fit.geometry import covariance_matrix
 from regrax.fit.statistics import Estimate
 from regrax.inference.collinearity import collinearity, condition_number
 from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import computed
+from regrax.inputs.tables.sources import later_source, new_points
 from regrax.report.common import interval_columns, status_notes
 from regrax.report.fit import fit_report
 from regrax.report.subjects import term_subjects
 from regrax.report.tables import Report
-from regrax.results import hypotheses, prediction, tails
+from regrax.results import effects, hypotheses, prediction, tails
 from regrax.results.base import Result, around, field, read_only, tidy_frame
 from regrax.results.names import Names
 from regrax.runtime.batching import Batched
@@ -29,6 +31,7 @@ class FitArrays(NamedTuple):
     n_dropped: Array = None
     # Each model's position among the `Names` of its labels, or its mask in a fit of subsets.
     member: Array = None
+    effects: Effects | None = None
 
     @property
     def status(self) -> Array:
@@ -139,6 +142,48 @@ class Fit(Result):
         return self.nobs * 0 if self._arrays.n_dropped is None else self._arrays.n_dropped
 
     @property
+    def r2_within(self) -> Array:
+        """(...) R² once the absorbed effects are taken out of X and y; `r2` if there are none."""
+        within = self._arrays.estimate.r2_within
+        return self.r2 if within is None else read_only(within)
+
+    @property
+    def df_absorbed(self) -> Array:
+        """(...) The rank of the absorbed factors' dummies, which `rank` includes."""
+        absorbed = self._arrays.estimate.df_absorbed
+        return self.nobs * 0 if absorbed is None else read_only(absorbed)
+
+    @property
+    def n_singletons(self) -> Array:
+        """(...) Rows left out for being alone in a level of an absorbed factor."""
+        return self.nobs * 0 if self._arrays.effects is None else self._arrays.effects.n_singletons
+
+    @property
+    def _df_tested(self) -> Array:
+        """The numerator's degrees of freedom in the F test."""
+        return self.rank - self.df_absorbed if self.labels.absorbed else self.df_model
+
+    def fixed_effects(self) -> dict[str, dict[Any, Array]]:
+        """For each absorbed factor, the effect of each label, (...); NaN if it has no rows left.
+
+        The factor with the most levels holds the constant. In the others the first level is 0, as
+        is the first of any set of levels that no rows link to the rest.
+
+        >>> import regrax as rx
+        >>> fit = rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7], absorb=list("aaabbb"))
+        >>> {label: round(float(x), 3) for label, x in fit.fixed_effects()["factor1"].items()}
+        {'a': 1.25, 'b': 2.333}
+        """
+        found = self._on_host()._effects
+        return {} if found is None else effects.by_label(found, self.labels.absorbed)
+
+    @property
+    def _effects(self) -> Effects | None:
+        if self.labels.absorbed and self._arrays.effects is None:
+            raise TypeError("The fit of a resample does not keep its absorbed effects.")
+        return self._arrays.effects
+
+    @property
     def df_t(self) -> Array:
         """(...) Degrees of freedom of the t tests; (..., p) for CR2."""
         if (robust := self._arrays.estimate.robust) is None:
@@ -169,7 +214,7 @@ class Fit(Result):
     @property
     def f_p(self) -> Array:
         """(...) The p-value of `f`, computed when read."""
-        return self._remembered("f_p", lambda: tails.f_tail(self.f, self.df_model, self.df_f))
+        return self._remembered("f_p", lambda: tails.f_tail(self.f, self._df_tested, self.df_f))
 
     @property
     def cov(self) -> Array:
@@ -184,7 +229,7 @@ class Fit(Result):
     def f_critical(self, alpha: float = 0.05) -> Array:
         """(...) The critical F, P(F > f) = alpha."""
         alpha = checks.checked_alpha(alpha)
-        return tails.f_critical(alpha, self.df_model, self.df_f, dtype=self.coef.dtype)
+        return tails.f_critical(alpha, self._df_tested, self.df_f, dtype=self.coef.dtype)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """(..., p, 2) Confidence intervals, coef ± t_critical(1 - level) · se.
@@ -195,28 +240,45 @@ class Fit(Result):
         """
         return around(self.coef, self.se, self._df_by_term, level)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, absorb: Any = None) -> Array:
         """(..., m) Fitted values at points X, (..., m, k); NaN where aliasing leaves them open.
+
+        With absorbed factors, their labels are columns of X or are given in `absorb`, as in `ols`.
 
         >>> import regrax as rx
         >>> rx.ols([0, 1, 2, 3, 4, 5], [1, 3, 2, 5, 4, 7]).predict([6, 7]).round(3)
         array([7.267, 8.295])
         """
-        return prediction.means(self._testable, self.labels, X)
+        points = prediction.points(self.labels, new_points(X, self.labels))
+        return self._means(points, X, absorb)
 
-    def residuals(self, X: Any, y: Any = None) -> Array:
+    def _means(self, points: Array, table: Any, absorb: Any) -> Array:
+        if (found := self._effects) is not None:
+            return effects.means(self._estimate, found, self.labels, points, table, absorb)
+        if absorb is not None:
+            raise TypeError("This fit has absorbed no factors, so it takes no absorb=.")
+        return prediction.means(self._testable, self.labels, points)
+
+    def residuals(self, X: Any, y: Any = None, *, absorb: Any = None) -> Array:
         """(..., m) y - predict(X). A fit keeps no copy of its data, so pass them again.
 
         A frame that holds the response is enough.
         """
         member = None if self.labels.outcomes is None else self._arrays.member
-        return prediction.residuals(self._testable, self.labels, X, y, member)
+        table, (points, y) = y if isinstance(X, str) else X, later_source(X, y, self.labels)
+        fitted = self._means(prediction.points(self.labels, points), table, absorb)
+        return prediction.residuals(fitted, self.labels, y, member)
 
     def prediction(self, X: Any, *, weights: Any = None) -> "prediction.Prediction":
         """Fitted values at X with their standard errors and intervals.
 
         `weights`, (..., m), are the precisions of the new observations; the default is 1.
         """
+        if self.labels.absorbed:
+            raise TypeError(
+                "Absorbed effects have no standard errors, so neither have predictions. Use "
+                "predict, or write the factors as terms."
+            )
         return prediction.with_errors(self._testable, self.labels, X, weights)
 
     def wald_test(self, restrictions: Any, values: Any = 0) -> hypotheses.Test:

@@ -1,5 +1,6 @@
 """Predictions of a fit at new points."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from regrax.inputs import checks
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import Precision, as_numbers
 from regrax.inputs.tables.frames import Frame, is_frame
-from regrax.inputs.tables.sources import check_indexes, later_source, named_matrix, new_points
+from regrax.inputs.tables.sources import check_indexes, named_matrix, new_points
 from regrax.many.predictions import predictions
 from regrax.report.common import batch_title, interval_columns, rows_table, status_notes
 from regrax.report.subjects import named
 from regrax.report.tables import Report
 from regrax.results.base import Result, around, field, tidy_frame
+from regrax.runtime.batching import Batched
 from regrax.runtime.programs import portable
+from regrax.runtime.sharding import on_shards
 
 
 class PredictionArrays(NamedTuple):
@@ -77,7 +80,7 @@ class Prediction(Result):
         return f"mean={self.mean}, se={self.se}"
 
 
-def _points(labels: Labels, X: Any) -> Array:
+def points(labels: Labels, X: Any) -> Array:
     X, k = as_numbers("X", X), labels.n_columns
     if X.ndim < 2 and (k == 1 or X.shape == (k,)):
         X = X.reshape(-1, k)
@@ -90,12 +93,15 @@ def _points(labels: Labels, X: Any) -> Array:
 
 
 def _predict(fit: Estimate, labels: Labels, X: Any, errors: bool) -> Combination:
-    X, origin = _points(labels, X), fit.geometry.origin
+    X, origin = points(labels, X), fit.geometry.origin
     checks.broadcasts("X", fit.status.shape, X.shape[:-2])
     if origin is not None and isinstance(X, np.ndarray) and not is_traced(origin):
         X = X - np.asarray(origin, np.float64)[..., None, :]
         fit = fit._replace(geometry=fit.geometry._replace(origin=None))
-    result: Combination = Precision.of((fit, X)).run(predictions, fit, X, errors=errors)
+    batch = Batched((fit, X), [*Batched.of(fit, fit.status.ndim).ranks, 2])
+    # One fit's predictions stay with their points.
+    way = functools.partial(on_shards, predictions) if fit.status.ndim else predictions
+    result: Combination = Precision.of((fit, X)).run(way, batch, errors=errors)
 
     def notes(status: Array) -> list[str]:
         lacking = np.isnan(fetched(result.estimate)) & ~np.isnan(fetched(X)).any(axis=-1)
@@ -107,13 +113,11 @@ def _predict(fit: Estimate, labels: Labels, X: Any, errors: bool) -> Combination
 
 
 def means(fit: Estimate, labels: Labels, X: Any) -> Array:
-    return _predict(fit, labels, new_points(X, labels), errors=False).estimate
+    return _predict(fit, labels, X, errors=False).estimate
 
 
-def residuals(fit: Estimate, labels: Labels, X: Any, y: Any, member: Array = None) -> Array:
+def residuals(fitted: Array, labels: Labels, y: Array, member: Array = None) -> Array:
     """`member` is each model's position among the outcomes of `labels`, if it has any."""
-    X, y = later_source(X, y, labels)
-    fitted = _predict(fit, labels, X, errors=False).estimate
     if member is not None and y.shape == (fitted.shape[-1], len(labels.outcomes or ())):
         y = namespace(y, member).take(y.T, member, axis=0)
     y = _per_point("y", y, fitted.shape[-1])

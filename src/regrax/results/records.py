@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from regrax.backend import arrays
-from regrax.fit import factor, geometry, moments, rows, statistics
+from regrax.fit import absorb, factor, geometry, moments, rows, statistics
 from regrax.inference import hypotheses as tests
 from regrax.inputs import labels
 from regrax.inputs.schemes import NAMED, ByRow
@@ -46,6 +46,8 @@ from regrax.storage.records import register
 from regrax.storage.state import from_text, to_text
 
 _CLASSES: dict[str, type] = {
+    "absorbed_effects": absorb.Effects,
+    "absorbed_factor": labels.AbsorbedFactor,
     "anova": hypotheses.Anova,
     "batch_labels": names.BatchLabels,
     "blocks_scheme": blocks.Blocks,

@@ -131,10 +131,12 @@ def _map_steps(
 
 
 def _across_devices(
-    mesh: Mesh, run: Callable[..., Tree], size: int, first: Array, items: Tree, shared: Tree
+    mesh: Any, run: Callable[..., Tree], size: int, first: Array, items: Tree, shared: Tree
 ) -> Tree:
     """Give each device an equal share, and every device all the results."""
-    share = -(-size // mesh.size)
+    share, around = -(-size // mesh.size), jax.sharding.get_abstract_mesh()
+    # For sharded arguments, the same mesh may be in force with its axes made Auto.
+    mesh = around if around.shape_tuple == mesh.abstract_mesh.shape_tuple else mesh
 
     def pad(leaf: Array) -> Array:
         return jnp.pad(leaf, [(0, share * mesh.size - size)] + [(0, 0)] * (leaf.ndim - 1), "edge")

@@ -20,6 +20,8 @@ from regrax.runtime.work import Cover, Work, bytes_per_item, round_up
 
 # No profile cuts work as short as this, so a small fit need not ask.
 _NEVER_CUT_BYTES = 1 << 16
+# A longer table of sums, as by cluster, has so few terms in each that they need no compensation.
+_MOST_COMPENSATED_ROWS = 1 << 13
 
 
 def row_work(rows: Rows, least_step: int = 0) -> Work:
@@ -154,7 +156,12 @@ class _Sum(doubled.Doubled):
 
 def _widened(terms: Tree) -> Tree:
     def widened(term: Tree) -> Tree:
-        return term if isinstance(term, Plain) else _Sum(term, namespace(term).zeros_like(term))
+        if isinstance(term, Plain):
+            return term
+        is_table = (
+            is_fixed(*np.shape(term)) and np.ndim(term) and len(term) > _MOST_COMPENSATED_ROWS
+        )
+        return Plain(term) if is_table else _Sum(term, namespace(term).zeros_like(term))
 
     return jax.tree.map(widened, terms, is_leaf=_is_sum)
 

@@ -13,10 +13,11 @@ from regrax.fit.statistics import Estimate
 from regrax.inputs.extras import require
 from regrax.inputs.labels import MOST_PREDICTORS, TermGroup
 from regrax.inputs.precision import computed
-from regrax.inputs.tables.expressions import EVERYWHERE, Evaluation, Numbers, Setting
+from regrax.inputs.tables.expressions import Evaluation, Numbers, Setting
 from regrax.inputs.tables.formulas import Formula, Variable, blocks_of
 from regrax.inputs.tables.frames import Categories, Column, Frame, is_numeral, is_time, numbers_of
 from regrax.inputs.tables.spanning import Relation, relations, with_relations
+from regrax.inputs.tables.syntax import EVERYWHERE, columns_read
 from regrax.inputs.tables.transforms import Factor, State, categories_of, recoded
 from regrax.runtime.programs import portable
 from regrax.storage.state import from_text, to_text
@@ -49,6 +50,8 @@ class Encoding(NamedTuple):
     # The column of groups within which those were computed: "" if it had no name, or None.
     within: str | None = None
     relations: tuple[Relation, ...] = ()
+    # The categories of each ordered column that an expression reads.
+    orders: tuple[tuple[str, tuple[Any, ...]], ...] = ()
 
     @property
     def is_plain(self) -> bool:
@@ -76,6 +79,11 @@ class Evaluator:
         given = encoding.states if encoding else ()
         self.states: dict[Variable, State] = {x: from_text(state) for x, state in given}
         self.reaching: dict[Variable, str] = {}
+        for name, order in encoding.orders if encoding else ():
+            if name in frame:
+                problem = f"The order of {name!r} lacks"
+                codes = recoded(categories_of(frame.column(name)), list(order), problem)
+                frame.replace(name, Categories(codes, np.fromiter(order, object), True, True))
 
     def value(self, variable: Variable) -> Numbers | Factor:
         if variable.computed:
@@ -134,6 +142,8 @@ class Purpose(NamedTuple):
     is_written: bool = True
     # Whether the columns must stay as they are, since not all models have all columns or rows.
     is_partial: bool = False
+    # Whether absorbed factors stand in for the intercept, whatever the formula says of it.
+    absorbs: bool = False
 
 
 def learn(
@@ -166,6 +176,7 @@ def learn(
         () if are_numbers else tuple(logical),
         tuple(evaluator.reaching.items()),
         purpose.within if evaluator.reaching else None,
+        orders=_orders(formula, frame),
     )
     X, names, groups = _assemble(encoding, values, frame.n_rows)
     if factors and not purpose.is_partial:
@@ -176,6 +187,14 @@ def learn(
             column[np.isfinite(column)] = 0
         encoding = encoding._replace(relations=tuple(found))
     return Encoded(X, y, names, tuple(groups), encoding)
+
+
+def _orders(formula: Formula, frame: Frame) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    read = columns_read(x for x in (*formula.responses, *formula.variables) if x.computed)
+    columns = ((name, frame.column(name)) for name in dict.fromkeys(read) if name in frame)
+    return tuple(
+        (name, tuple(x.levels.tolist())) for name, x in columns if getattr(x, "ordered", False)
+    )
 
 
 def encode(encoding: Encoding, frame: Frame, setting: Setting) -> Array:

@@ -4,7 +4,6 @@ As in R, a result is missing wherever an input is. An expression that looks at o
 by trying it on some of them. It then stays within groups, and is refused where it would go wrong.
 """
 
-import functools
 import hashlib
 import itertools
 from typing import Any, NamedTuple
@@ -18,11 +17,8 @@ from regrax.inputs.precision import as_numbers
 from regrax.inputs.tables import transforms
 from regrax.inputs.tables.frames import Categories, Frame, column_of
 from regrax.inputs.tables.order import require_time_order
-from regrax.inputs.tables.syntax import Piece, Transform, compiled
+from regrax.inputs.tables.syntax import EVERYWHERE, NEARBY, OWN_ROW, Piece, Transform, compiled
 from regrax.inputs.tables.transforms import Factor, State
-
-# How far an expression looks. One that looks `NEARBY` is missing where it lacks those rows.
-OWN_ROW, NEARBY, EVERYWHERE = range(3)
 
 
 class Numbers(NamedTuple):
@@ -48,10 +44,10 @@ class Evaluation:
     def __init__(self, text: str, frame: Frame, state: State, setting: Setting) -> None:
         self.text, self.frame, self.state, self.setting = text, frame, state, setting
         self.reach = OWN_ROW
-        self._calls, self._invalid = itertools.count(), False
+        self._calls = itertools.count()
         self._pandas = require("pandas", "frames")
         try:
-            with np.errstate(all="ignore", invalid="call", call=self._note_invalid):
+            with np.errstate(all="ignore"):
                 self.value = _as_variable(self._value(compiled(text)), frame.n_rows)
         except NameError as error:
             raise ValueError(self._unknown(error.name or "")) from None
@@ -60,13 +56,11 @@ class Evaluation:
 
     def fingerprint(self) -> str:
         """Of all that the value was computed from."""
+        groups = self.setting.groups
         names = sorted({x for x in compiled(self.text).all_names() if x in self.frame})
         hashes = [self._pandas.util.hash_pandas_object(self.frame.as_pandas(x)) for x in names]
-        parts: list[Any] = [*hashes, [] if self.setting.groups is None else self.setting.groups]
+        parts: list[Any] = [*hashes, [] if groups is None else self._pandas.factorize(groups)[0]]
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in parts)).hexdigest()[:16]
-
-    def _note_invalid(self, *_: Any) -> None:
-        self._invalid = True
 
     def _unknown(self, name: str) -> str:
         known = [*self.frame.names, *transforms.vocabulary()]
@@ -83,40 +77,33 @@ class Evaluation:
             x: self.frame.as_pandas(name) for x, name in piece.names.items() if name in self.frame
         }
         inputs |= {x: self._transformed(call) for x, call in piece.transforms.items()}
-        self._invalid = False
-        value, summarises = _run(piece, inputs, self.frame.n_rows)
-        if not self._is_column(value):
+        n, groups = self.frame.n_rows, self.setting.groups
+        value, summarises, undefined = _run(piece, inputs, -1 if is_remembered else n)
+        if is_remembered or not _has_rows(value, n):
             self.reach = EVERYWHERE if summarises and not is_remembered else self.reach
             return value
-        if self._invalid and piece.is_row_wise:
-            self._refuse_undefined(value, inputs)
-        if piece.is_row_wise and not summarises:
-            return value
-        reach, is_ordered = _probed(piece, inputs, value)
-        reach = EVERYWHERE if summarises else reach
-        self.reach, groups = max(self.reach, reach), self.setting.groups
+        reach, is_ordered = piece.reach, piece.is_ordered
+        if not piece.is_row_wise:
+            reach, is_ordered = map(max, (reach, is_ordered), _probed(piece, inputs, value))
+        self.reach = max(self.reach, reach := EVERYWHERE if summarises else reach)
         if is_ordered:
             require_time_order("it", self.frame.index, groups)
-        if reach == OWN_ROW or groups is None:
-            return value
-        members = self._pandas.Series(groups).groupby(groups).indices.values()
-        parts = [_on_rows(piece, inputs, rows).set_axis(rows) for rows in members]
-        return self._pandas.concat(parts).sort_index()
-
-    def _is_column(self, value: Any) -> bool:
-        return _has_rows(value, self.frame.n_rows)
-
-    def _refuse_undefined(self, value: Any, inputs: dict[str, Any]) -> None:
-        given = (_is_known(x) for x in inputs.values() if self._is_column(x))
-        if (undefined := functools.reduce(np.logical_and, given, ~_is_known(value))).any():
+        if reach != OWN_ROW and groups is not None:
+            parts = []
+            for rows in self._pandas.Series(groups).groupby(groups).indices.values():
+                part, _, undefined[rows] = _on_rows(piece, inputs, rows)
+                parts.append(part.set_axis(rows))
+            value = self._pandas.concat(parts).sort_index()
+        if undefined.any():
             raise ValueError(
                 f"{self.text} is undefined in {undefined.sum():,} of the rows, first in row "
                 f"{undefined.argmax()}. Leave them out."
             )
+        return value
 
     def _transformed(self, call: Transform) -> Any:
         learns = call.name not in ("C", "lag")
-        args = [self._value(x, learns) for x in call.args]
+        args = [self._value(x, learns and j > 0) for j, x in enumerate(call.args)]
         keywords = {
             name: self._value(x, learns or name == "levels") for name, x in call.keywords.items()
         }
@@ -150,9 +137,21 @@ def _number(value: Any) -> Any:
     return value.astype(np.float64)
 
 
-def _run(piece: Piece, inputs: dict[str, Any], n: int) -> tuple[Any, bool]:
-    """The value, and whether it summarised the rows on the way."""
-    present, summaries = np.ones(n, bool), []
+def _for_numpy(value: Any) -> Any:
+    """NumPy has no missing boolean."""
+    return _number(value) if getattr(value, "hasnans", False) else value
+
+
+def _compared(result: Any, operands: tuple[Any, ...]) -> Any:
+    if not hasattr(result, "hasnans"):
+        return result
+    known = [_is_known(x) for x in operands if _has_rows(x, len(result))]
+    return transforms.nullable(result).where(np.logical_and.reduce(known))
+
+
+def _run(piece: Piece, inputs: dict[str, Any], n: int) -> tuple[Any, bool, Array]:
+    """The value, whether it summarised the rows on the way, and the rows where it is undefined."""
+    present, summaries, invalid = np.ones(max(n, 0), bool), [], []
 
     def seen(value: Any) -> Any:
         if _has_rows(value, n):
@@ -160,14 +159,17 @@ def _run(piece: Piece, inputs: dict[str, Any], n: int) -> tuple[Any, bool]:
         return value
 
     def made(value: Any, names: tuple[str, ...]) -> Any:
-        is_data = np.isscalar(value) or hasattr(value, "dtype") or hasattr(value, "isoformat")
+        is_data = np.isscalar(value) or hasattr(value, "shape") or hasattr(value, "isoformat")
+        is_data = is_data and getattr(value, "shape", ())[-1:] != (n,)
         summaries.append(
             is_data and not _has_rows(value, n) and not inputs.keys().isdisjoint(names)
         )
         return value
 
-    hooks = {"_seen": seen, "_made": made, "_number": _number}
-    value = eval(piece.code, transforms.vocabulary() | hooks | inputs)
+    hooks: dict[str, Any] = {"_seen": seen, "_made": made, "_number": _number}
+    hooks |= {"_for_numpy": _for_numpy, "_compared": _compared}
+    with np.errstate(invalid="call", call=lambda kind, _: invalid.append(kind)):
+        value = eval(piece.code, transforms.vocabulary() | hooks | inputs)
     if (
         isinstance(value, list | tuple)
         and len(value) == n
@@ -181,12 +183,13 @@ def _run(piece: Piece, inputs: dict[str, Any], n: int) -> tuple[Any, bool]:
         value = value.set_axis(pandas.RangeIndex(n))
         if not present.all():
             value = transforms.nullable(value).where(pandas.Series(present), axis=0)
-    return value, any(summaries)
+    undefined = present & (~_is_known(value) if invalid and _has_rows(value, n) else False)
+    return value, any(summaries), undefined
 
 
-def _on_rows(piece: Piece, inputs: dict[str, Any], rows: Array) -> Any:
+def _on_rows(piece: Piece, inputs: dict[str, Any], rows: Array) -> tuple[Any, bool, Array]:
     some = {name: x.iloc[rows].reset_index(drop=True) for name, x in inputs.items()}
-    return _run(piece, some, len(rows))[0]
+    return _run(piece, some, len(rows))
 
 
 def _probed(piece: Piece, inputs: dict[str, Any], value: Any) -> tuple[int, bool]:
@@ -195,15 +198,18 @@ def _probed(piece: Piece, inputs: dict[str, Any], value: Any) -> tuple[int, bool
 
     def disagreement(rows: Array) -> int:
         try:
-            found, whole = _on_rows(piece, inputs, rows), value.iloc[rows]
+            found, whole = _on_rows(piece, inputs, rows)[0], value.iloc[rows]
             known = _is_known(found)
             both = known & _is_known(whole)
             first, second = np.asarray(found[both]), np.asarray(whole[both])
         except Exception:
             return EVERYWHERE
-        same = np.allclose if first.dtype.kind == second.dtype.kind == "f" else np.array_equal
-        scale = {"rtol": 1e-9, "atol": 0} if same is np.allclose else {}
-        if (known != both).any() or not same(first, second, **scale):  # type: ignore[operator, arg-type]
+        if first.dtype.kind == second.dtype.kind == "f":
+            size = np.max(abs(second), initial=0, where=np.isfinite(second))
+            same = np.allclose(first, second, 1e-9, 1e-9 * size)
+        else:
+            same = np.array_equal(first, second)
+        if (known != both).any() or not same:
             return EVERYWHERE
         return NEARBY if (_is_known(whole) != known).any() else OWN_ROW
 

@@ -70,6 +70,7 @@ def parse(text: str, available: tuple[str, ...] = ()) -> Formula:
     parser = _parser()
     # The parser would take a column named 1 for the intercept, and garbles some quoted names.
     plain, names = unquoted(text)
+    plain = _at_bar(plain)[0]
     aliases = {"1": "_one_"} | {name: alias for alias, name in names.items()}
     names["_one_"] = "1"
     context = {"__formulaic_variables_available__": [aliases.get(x, x) for x in available]}
@@ -86,6 +87,32 @@ def parse(text: str, available: tuple[str, ...] = ()) -> Formula:
     if any(len(term) != 1 for term in responses):
         raise ValueError("Left of ~ a formula takes columns or expressions, such as I(a * b).")
     return Formula(tuple(x for (x,) in responses), tuple(filter(None, terms)), () in terms)
+
+
+def _at_bar(plain: str) -> tuple[str, str | None]:
+    """What comes before and after a | that is outside all brackets and strings."""
+    depth = 0
+    for found in re.finditer(_STRING_OR_QUOTED_NAME.pattern + r"|[][(){}|]", plain):
+        depth += (found[0] in "([{") - (found[0] in ")]}")
+        if found[0] == "|" and depth == 0:
+            return plain[: found.start()], plain[found.end() :]
+    return plain, None
+
+
+@functools.lru_cache(256)
+def absorbed_terms(text: str) -> tuple[tuple[str, ...], ...]:
+    """The factors after a |, each as the names of the columns that it combines."""
+    plain, names = unquoted(text)
+    if (after := _at_bar(plain)[1]) is None:
+        return ()
+    after = re.sub(r"\bC\(\s*([\w.]+)\s*\)", r"\1", after)
+    terms = [[x.strip() for x in re.split("[:^]", term)] for term in after.split("+")]
+    if not all(re.fullmatch(r"[^\W\d][\w.]*", x) for term in terms for x in term):
+        raise ValueError(
+            f"After its |, {text!r} may have only columns, joined by + or combined by :, as in "
+            "'y ~ x | worker + industry:year'."
+        )
+    return tuple(dict.fromkeys(tuple(names.get(x, x) for x in term) for term in terms))
 
 
 @functools.cache
@@ -111,7 +138,7 @@ def _parser() -> Any:
 def bare_names(text: str) -> tuple[str, ...]:
     """The names outside expressions, including those that the formula takes away."""
     plain, names = unquoted(text)
-    tokens = _parser().get_tokens(plain, context={})
+    tokens = _parser().get_tokens(_at_bar(plain)[0], context={})
     return tuple(names.get(x.token, x.token) for x in tokens if x.kind.value == "name")
 
 
@@ -123,7 +150,7 @@ def _check_tokens(tokens: list[Any]) -> None:
         if token.token in ("**", "^") and before.kind.value in ("name", "python"):
             raise ValueError(f"In a formula {token} crosses terms. For a power, write I(x**2).")
         if "|" in token.token:
-            raise ValueError("A formula has no | part here. For fixed effects, add C(column).")
+            raise ValueError("In a formula, | stands once, before the absorbed factors.")
 
 
 def _term(term: Any, names: dict[str, str]) -> Term:

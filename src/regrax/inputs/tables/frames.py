@@ -230,7 +230,8 @@ class Frame:
                 table = require("narwhals", "frames").from_native(table, eager_only=True)
             keys, self.n_rows = table.columns, len(table)
         self._table, self._keys = table, keys
-        self.index: Any = table.index if is_pandas(table) else None
+        parts = table.values() if isinstance(table, Mapping) else [table]
+        self.index: Any = next((x.index for x in parts if is_pandas(x)), None)
         self.names = tuple(map(str, keys))
         self._positions = dict(zip(self.names, range(len(keys)), strict=True))
 
@@ -266,6 +267,9 @@ class Frame:
         if name not in self._columns:
             self._columns[name] = column_of(self.series(name))
         return self._columns[name]
+
+    def replace(self, name: str, column: Column) -> None:
+        self._columns[name] = column
 
     def as_pandas(self, name: str) -> Any:
         """For expressions: the column in its own type, with rows numbered from 0.

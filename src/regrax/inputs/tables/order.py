@@ -25,6 +25,9 @@ def disorder(index: Any, groups: Array = None) -> str:
     order = np.argsort(groups, kind="stable")
     inside = (np.diff(groups[order]) == 0) & (groups[order][1:] >= 0)
     if len(levels) > 1 and {str(name).lower() for name in index.names} <= _CALENDAR:
+        if any(level.inferred_type == "string" for level in levels):
+            # The names of months do not sort as they come.
+            return ""
         levels, are_times = [index], [True]
     steps = [np.diff(level.factorize(sort=True)[0][order])[inside] for level in levels]
     if any(is_time and (step > 0).all() for step, is_time in zip(steps, are_times, strict=True)):

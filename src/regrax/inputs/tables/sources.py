@@ -100,8 +100,8 @@ def _from_frame(
         formula = _parsed(text, tuple(x for x in frame.names if x not in taken) * ("." in text))
         # A misspelt name after a minus would leave its column in.
         frame.require(bare_names(text))
-    if not intercept:
-        formula = formula._replace(intercept=False)
+    if purpose.absorbs or not intercept:
+        formula = formula._replace(intercept=purpose.absorbs)
     columns, levels = _per_row(given, frame)
     responses: tuple[str, ...] | None = tuple(x.text for x in formula.responses)
     y, responses = (None, responses) if responses else named_matrix("y", y)
@@ -114,9 +114,15 @@ def _from_frame(
     purpose = purpose._replace(is_written=text is not None)
     computes = any(x.computed for x in (*formula.responses, *formula.variables))
     if computes and np.shape(columns.get("groups", ())) == (n,):
-        setting = Setting(distinct_labels(as_labels(columns["groups"])).codes)
-        within = given["groups"] if isinstance(given["groups"], str) else name_of(given["groups"])
-        purpose = purpose._replace(setting=setting, within=within or "")
+        setting = Setting(_group_codes(columns["groups"]))
+        within = (
+            given["groups"] if isinstance(given["groups"], str) else name_of(given["groups"]) or ""
+        )
+        # A series such as `age > 40` keeps the name of the column that it was made from.
+        is_column = within in frame and np.array_equal(
+            _group_codes(frame.column(within)), setting.groups
+        )
+        purpose = purpose._replace(setting=setting, within=within if is_column else "")
     X, own, names, groups, encoding = learn(formula, frame, purpose, usable)
     y = y if own is None else own
     _check_distinct((INTERCEPT,) * formula.intercept + names)
@@ -124,6 +130,11 @@ def _from_frame(
         X, y, formula.intercept, columns, names, "y", True, groups, encoding, levels=levels
     )
     return _with_responses(source, responses, outcomes)
+
+
+def _group_codes(column: Any) -> Array:
+    labels = column.ranked()[0] if isinstance(column, Categories) else as_labels(column)
+    return distinct_labels(labels).codes
 
 
 def _starts_with_dot(text: str) -> bool:

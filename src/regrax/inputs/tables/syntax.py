@@ -1,11 +1,13 @@
 """An expression of a formula, cut at its calls of transforms and compiled.
 
-What lies between the transforms is plain Python on pandas series. Three hooks are written into it:
-`_seen` notes where a value is missing, `_made` notices a summary of the rows such as a mean, and
-`_number` keeps arithmetic on booleans from being logic.
+What lies between the transforms is plain Python on pandas series. Hooks are written into it:
+`_seen` notes where a value is missing, `_compared` keeps a gap through a comparison, `_made`
+notices a summary of the rows such as a mean, and `_number` keeps arithmetic on booleans from being
+logic.
 """
 
 import ast
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from types import CodeType
@@ -22,7 +24,11 @@ _TESTS = {"isna", "isnull", "notna", "notnull", "isnan"}
 _FILLS = {"fillna", "nan_to_num", "combine_first"}
 _MOVES = {"shift", "diff", "pct_change", "ffill", "bfill", "interpolate"}
 _ROW_WISE = _TESTS | _FILLS | {"I", "abs", "exp10", "where", "clip", "astype", "isin", "between"}
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.USub)
+_RUNNING = {"cumsum", "cumprod", "cummax", "cummin", "cumcount", "expanding", "ewm", "interpolate"}
+_POOLING = {"rank", "codes", "factorize", "duplicated", "transform"}
+# How far an expression looks. One that looks `NEARBY` is missing where it lacks those rows.
+OWN_ROW, NEARBY, EVERYWHERE = range(3)
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Div, ast.Pow, ast.USub)
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -34,6 +40,9 @@ class Piece(NamedTuple):
     transforms: dict[str, "Transform"]
     # Whether its text alone shows that each row's value comes from that row.
     is_row_wise: bool
+    # What its words show: how far it looks at least, and whether the order of the rows matters.
+    reach: int
+    is_ordered: bool
 
     def all_names(self) -> Iterator[str]:
         yield from self.names.values()
@@ -46,6 +55,11 @@ class Transform(NamedTuple):
     name: str
     args: list[Piece]
     keywords: dict[str, Piece]
+
+    @property
+    def has_lag(self) -> bool:
+        inner = (x for piece in self.args for x in piece.transforms.values())
+        return self.name == "lag" or any(x.has_lag for x in inner)
 
 
 @functools.lru_cache(1024)
@@ -78,7 +92,13 @@ def _piece(tree: ast.expr, quoted: dict[str, str]) -> Piece:
     tested = {ast.dump(part) for x in nodes if _word(x) in _TESTS for part in _inputs(x)}
     hooked = ast.Expression(_hooked(tree, tested, False))
     code = compile(ast.fix_missing_locations(hooked), "<formula>", "eval")
-    return Piece(code, cutter.names, cutter.transforms, is_row_wise)
+    is_ordered = bool(words & (_MOVES | _RUNNING | {"rolling"}))
+    moves = is_ordered or any(x.has_lag for x in cutter.transforms.values())
+    options = {x.arg for x in nodes if isinstance(x, ast.keyword)}
+    # Filling in for the rows that it lacks would hide that it lacks them.
+    fills = moves and bool(words & (_FILLS | _TESTS) or options & {"fill_value", "min_periods"})
+    reach = EVERYWHERE if fills or words & (_RUNNING | _POOLING) else NEARBY * is_ordered
+    return Piece(code, cutter.names, cutter.transforms, is_row_wise, reach, is_ordered)
 
 
 class _Cutter(ast.NodeTransformer):
@@ -130,16 +150,30 @@ def _hooked(node: ast.expr, tested: set[str], excused: bool) -> ast.expr:
     handles_gaps = isinstance(node, ast.Call) and _word(node) in _FILLS | _MOVES
     is_arithmetic = isinstance(getattr(node, "op", None), _ARITHMETIC)
 
+    is_ufunc = isinstance(vars(np).get(_word(node).removeprefix("_call_")), np.ufunc)
+    is_numpys = isinstance(node, ast.Call) and _word(getattr(node.func, "value", node)) == "np"
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        with_number = any(type(getattr(x, "value", None)) in (int, float) for x in node.args)
+        if with_number and _word(node) == "fillna":
+            node.func.value = _call("_number", node.func.value)
+
     def child(part: object) -> object:
         if isinstance(part, ast.keyword):
             return ast.keyword(part.arg, _hooked(part.value, tested, excused or handles_gaps))
         if not isinstance(part, ast.expr):
             return part
         part = _hooked(part, tested, excused or handles_gaps)
+        if is_numpys and not isinstance(part, ast.Starred):
+            return _call("_for_numpy", part)
         return _call("_number", part) if is_arithmetic else part
 
     for field, value in ast.iter_fields(node):
         setattr(node, field, [*map(child, value)] if isinstance(value, list) else child(value))
+    if isinstance(node, ast.Compare) and excused:
+        operands = ast.Tuple([node.left, *node.comparators], ast.Load())
+        return _call("_compared", node, copy.deepcopy(operands))
+    # What log or sqrt leaves undefined is no gap: it is an error, unless it goes unused.
+    excused = excused or (is_ufunc and isinstance(node, ast.Call))
     if isinstance(node, ast.Call | ast.Subscript):
         node = _call("_made", node, ast.Constant(names))  # type: ignore[arg-type]
     return _call("_seen", node) if isinstance(node, ast.Call | ast.Name) and not excused else node

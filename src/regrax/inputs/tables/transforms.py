@@ -110,6 +110,11 @@ def _key(level: Any) -> Any:
     return 1000 * int(instant.to_datetime64().astype("M8[us]").astype(int)) + instant.nanosecond
 
 
+def keys_of(labels: Array) -> list[Any]:
+    """Labels in a form by which they can be matched with others."""
+    return [*map(_key, labels)] if labels.dtype.kind in "OM" else labels.tolist()
+
+
 def recoded(
     column: Categories, levels: list[Any], problem: str, idle: tuple[Any, ...] = ()
 ) -> Array:
@@ -179,7 +184,7 @@ def _periods(time: Any, memory: dict[str, Any]) -> Array:
     if time.dtype.name.startswith("period"):
         return np.where(time.isna(), np.nan, time.array.asi8 // time.dtype.freq.n)
     if time.dtype.kind == "M":
-        return _calendar_periods(time.dt.tz_localize(None), memory)
+        return _calendar_periods(time, memory)
     periods = time.to_numpy(np.float64, na_value=np.nan) if time.dtype.kind in "iuf" else None
     if periods is None or np.nansum(periods % 1):
         raise ValueError("time= needs whole numbers, dates or pandas periods.")
@@ -187,18 +192,20 @@ def _periods(time: Any, memory: dict[str, Any]) -> Array:
 
 
 def _calendar_periods(dates: Any, memory: dict[str, Any]) -> Array:
-    """The first frame sets the step: some months, if that fits its dates, or else some seconds."""
-    known = dates.dropna()
-    by_month = (known.dt.is_month_end | (known.dt.day == known.dt.day.min())).all()
-    by_month = (
-        by_month and len(set(zip(known.dt.year, known.dt.month, strict=True))) == known.nunique()
-    )
-    unit = memory.setdefault("unit", "M" if by_month else "s")
+    """The first frame sets the step, in the longest of months, days and microseconds that fits."""
+    known = dates.dropna().drop_duplicates().dt
+    by_day = known.time.nunique() == 1
+    to_month_end = known.days_in_month - known.day
+    by_month = by_day and min(np.ptp(known.day), np.ptp(to_month_end)) <= 4
+    by_month = by_month and (12 * known.year + known.month).is_unique
+    unit = memory.setdefault("unit", "M" if by_month else "D" if by_day else "us")
+    # Days go by the clock on the wall, and shorter steps by the time that passes.
+    dates = dates.dt.tz_convert(None) if unit == "us" and known.tz else dates.dt.tz_localize(None)
     ticks = dates.to_numpy("M8[us]").astype(f"M8[{unit}]").astype(np.int64)
     gaps = np.diff(np.unique(ticks[dates.notna()]))
     if "step" not in memory:
         memory["step"] = int(np.gcd.reduce(gaps)) or 1
-        if unit == "s" and (gaps != memory["step"]).any():
+        if unit != "M" and (gaps != memory["step"]).any():
             raise ValueError(
                 "its dates are not evenly spaced, so a period is ambiguous. Write, say, "
                 "time=date.dt.to_period('D') for calendar days, or time=date.rank(method='dense') "
