@@ -19,6 +19,7 @@ nav:
   - Recipes: recipes.md
   - Statistics: statistics.md
   - Inference and diagnostics: inference.md
+  - Fixed effects and panels: panels.md
   - Resampling: resampling.md
   - Many models: many-models.md
   - Simulation and scale: simulation.md

@@ -36,6 +36,7 @@ KERNELS = {
     "tails": tails,
     "diagnostics": lambda X, y: (rx.influence(X, y), rx.diagnose(X, y)),
     "outcomes": lambda X, y: rx.ols_outcomes(y, X),
+    "absorbed": lambda X, y: rx.ols(X, y, absorb=(IDS, np.arange(24) // 5), cov="HC1"),
     "groups": lambda X, y: rx.ols_groups(X, y, IDS).coef,
     "rolling": lambda X, y: rx.ols_rolling(X, y, 8),
     "scan": lambda X, y: rx.ols_scan(X, y, y * y),

@@ -333,3 +333,33 @@ def test_reports_and_the_command_give_each_factor_one_line(tmp_path, capsys):
         assert main(["fit", str(tmp_path / "panel.csv"), *model, "--format", "json"]) == 0
         found = json.loads(capsys.readouterr().out)
         assert_allclose([*found["se"], found["r2_within"]], [*fit.se, fit.r2_within])
+
+
+@pytest.mark.parametrize("kind", ["classical", "HC3", "CR1"])
+def test_scans_and_subsets_equal_single_fits(kind):
+    X, y, factors = panel()
+    options = {"absorb": factors, "cov": rx.Cluster(factors[0]) if kind == "CR1" else kind}
+    candidates = np.c_[X[:, 1], X[:, 1] ** 2, np.sin(factors[0])]
+    for covariates in (X[:, :1], X[:, :0]):
+        with pytest.warns(rx.RegraxWarning, match=r"ALIASED in 1 of 3 models \(2\)"):
+            scan = rx.ols_scan(candidates, y, covariates if covariates.size else None, **options)
+        for j in range(2):
+            alone = rx.ols(np.c_[covariates, candidates[:, j]], y, **options)
+            assert_allclose([scan.p[j], scan.df_resid[j]], [alone.p[-1], alone.df_resid])
+    fits = rx.ols_subsets(X, y, [[False, True], [True, True]], **options)
+    for fit, columns in zip(fits, (X[:, 1:], X), strict=True):
+        alone = rx.ols(columns, y, **options)
+        reference.assert_matches(fit, alone, names=(*OVERALL, "f_p", "r2_within"))
+        assert_allclose(fit.predict(X, absorb=factors), alone.predict(columns, absorb=factors))
+
+
+def test_inside_a_simulation_and_on_a_batch_of_labels():
+    X, y, (a, b) = panel()
+
+    def experiment(key):
+        return rx.ols(X, y + jax.random.normal(key, y.shape), absorb=(a, b), cov="HC2").t
+
+    found = rx.simulate(experiment, key=0, n_replicates=3).values
+    assert_allclose(found[2], experiment(jax.random.fold_in(jax.random.key(0), 2)), 1e-4)
+    fits = rx.ols(X, y, absorb=(np.stack([a, a // 2]), b))
+    assert_allclose(fits.t, [rx.ols(X, y, absorb=(x, b)).t for x in (a, a // 2)])

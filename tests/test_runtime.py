@@ -226,3 +226,32 @@ def test_numpy_gives_float32_arrays_the_types_that_a_trace_does(name):
 
     with jax.enable_x64(True), flagged():
         assert types(CALLS[name](X, y)) == types(jax.eval_shape(CALLS[name], X, y))
+
+
+@pytest.mark.parametrize(("n", "count"), [(90, 5000), (40_000, 12)])
+def test_data_that_a_float32_program_closed_over_keep_their_digits(n, count):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(count, n, 2)), rng.normal(size=n)
+    first = X[0]
+
+    def results(first, y):
+        return rx.ols(X, y).coef, rx.bootstrap(first, y, key=0, n_resamples=200).samples
+
+    expected = results(first.copy(), y.copy())
+    with jax.enable_x64(False):
+        users_own = jax.jit(lambda shift: (first + shift, y + shift))
+        users_own(1.0)
+        jax.tree.map(assert_array_equal, results(first, y), expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mesh_of_one_device(axis):
+    data = np.random.default_rng(0).normal(size=(6, 50, 3)).astype(np.float32)
+    mesh = jax.make_mesh((1,), ("devices",), (jax.sharding.AxisType.Explicit,))
+    cut = jax.device_put(data, jax.NamedSharding(mesh, jax.P(*[None] * axis, "devices")))
+
+    def p_values(data):
+        return rx.ols(data[..., 1:], data[..., 0], cov="HC3").p
+
+    for run in (p_values, jax.jit(p_values)):
+        assert_allclose(run(cut), p_values(data), atol=1e-4)

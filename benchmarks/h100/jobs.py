@@ -113,6 +113,11 @@ JOBS = [
     Job("Newey-West, likewise", fitted(rx.ols, cov=rx.NeweyWest()), data(10**7, 10)),
     Job("CR1, likewise, 1,000 clusters", clustered("CR1", 1000), labelled(10**7, 10)),
     Job("CR2, likewise, 1,000 clusters", clustered("CR2", 1000), labelled(10**7, 10)),
+    Job(
+        "two absorbed factors of 100,000 and 10 levels, likewise",
+        lambda X, y, ids: read(rx.ols(X, y, absorb=(ids // 10, ids % 10), n_levels=(100_000, 10))),
+        labelled(10**7, 10),
+    ),
     Job("influence, likewise", lambda X, y: rx.influence(X, y).cooks_d, data(10**7, 10)),
     Job("residual tests, likewise", rx.diagnose, data(10**7, 10)),
     Job(

@@ -36,7 +36,12 @@ def free_axes(array: Array) -> dict[str, int]:
     if type(array) is np.ndarray or not isinstance(array, jax.Array):
         return {}
     mesh = jax.typeof(array).sharding.mesh
-    return {x: size for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes}
+    # An Explicit axis of one device cuts nothing, but it is part of the array's type.
+    return {
+        x: size
+        for x, size in mesh.shape.items()
+        if (size > 1 or x in mesh.explicit_axes) and x not in mesh.manual_axes
+    }
 
 
 @contextlib.contextmanager
@@ -103,6 +108,15 @@ def host_view(tree: Tree) -> Tree:
 def host_copy(tree: Tree) -> Tree:
     """With its NumPy arrays copied. JAX may read them long after their owner has moved on."""
     return jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def unseen(array: Array) -> Array:
+    """A NumPy array as a new object, for JAX to convert afresh.
+
+    JAX remembers how it converted an object that some `jit` closed over, and would reuse the
+    float32 digits even with x64 on.
+    """
+    return array.view() if isinstance(array, np.ndarray) else array
 
 
 def fetched(array: Array) -> Array:

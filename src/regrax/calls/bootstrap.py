@@ -219,7 +219,8 @@ def _run(
 ) -> Tree:
     data = problem.data
     batch = Batched((data, groups), data.ranks() + [1] * len(jax.tree.leaves(groups)))
-    work = job.work(count, *data.rows.X.shape[-2:], problem.schedule)
+    n, k = data.rows.X.shape[-2:]
+    work = job.work(count, n, k, problem.schedule)
     if job.statistic is None and problem.precision.mode == "host":
         cells = np.prod(batch.shape(), dtype=float) * count * len(problem.labels.terms)
         require_memory(int(cells) * 8 * (1 + job.studentized), "Ask for fewer resamples or models.")

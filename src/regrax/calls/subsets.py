@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrax.backend.arrays import Array
+from regrax.backend.arrays import Array, namespace
 from regrax.backend.placement import fetched, is_traced, require_memory
 from regrax.inputs import checks
+from regrax.inputs.absorbing import Absorb
 from regrax.inputs.labels import Labels
 from regrax.inputs.precision import as_numbers
 from regrax.inputs.problem import prepare, schedule_of
@@ -29,6 +30,8 @@ def ols_subsets(
     y: Any,
     masks: Any,
     *,
+    absorb: Any = None,
+    n_levels: Any = None,
     intercept: bool = True,
     weights: Any = None,
     frequencies: Any = None,
@@ -70,6 +73,7 @@ def ols_subsets(
         schedule=schedule_of(batch_size, mesh, progress),
         beside=None if everything else masks,
         purpose=Purpose(is_partial=True),
+        absorb=Absorb(absorb, n_levels),
     )
     problem.require_one_model("ols_subsets")
     masks = _all_masks(problem.labels) if everything else _checked(masks, problem.labels)
@@ -79,7 +83,15 @@ def ols_subsets(
     source = Source(factor, data if method.covariance else data._replace(rows=None))  # type: ignore[arg-type]
     labels: Labels = problem.labels
     basis_bytes = len(masks) * len(labels.terms) ** 2 * method.model.real.itemsize
-    if basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance:
+    if labels.absorbed:
+        levels = sum(factor.size for factor in labels.absorbed)
+        require_memory(
+            32 * len(masks) * levels, "Pass fewer masks, since each model keeps its effects."
+        )
+        hidden = (0, 0), (data.rows.X.shape[1] - labels.n_columns, 0)
+        with_dummies = namespace(masks).pad(masks, hidden, constant_values=True)
+        estimate = run(fit_subsets, with_dummies, source, method, problem.schedule)
+    elif basis_bytes <= _MOST_KEPT_BASIS_BYTES or method.covariance:
         estimate = run(fit_subsets, masks, source, method, problem.schedule)
     elif is_traced((source, masks)):
         estimate = run(fit_traced_subsets, masks, source, method, problem.schedule)
@@ -88,7 +100,10 @@ def ols_subsets(
         recipe = Recipe(jax.tree.map(fetched, source), method.model.resolution)
         labels = BatchLabels.of(labels, recipe=recipe)
     dropped = problem.n_dropped(estimate.status.shape)
-    fit = Subsets(FitArrays(estimate, dropped, placed_like(estimate, masks)), labels)
+    fit = Subsets(
+        FitArrays(estimate, dropped, placed_like(estimate, masks), problem.effects(estimate)),
+        labels,
+    )
     problem.report(estimate.status, fit._notes)
     return fit
 

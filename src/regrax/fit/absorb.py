@@ -122,7 +122,7 @@ class Chunk(NamedTuple):
 def level_sums(
     fresh: Array, chunk: Chunk, anchor: Array, plan: Plan
 ) -> tuple[list[Array], Array, Array]:
-    """Weighted sums of the columns: by level of each factor that is demeaned, whole, and squared."""
+    """Weighted sums of the columns: by level of each demeaned factor, whole, and squared."""
     chunk = chunk._replace(rows=chunk.rows.keeping(fresh))
     z, factors = chunk.columns(anchor, plan), plan.factors(chunk.codes)
     weighted = chunk.rows.weigh(z.T).T

@@ -48,7 +48,7 @@ def level_effects(
     tabulated: Any = _dense if is_dense else _sparse if xp is np else _ByRows
     across, among = tabulated([first], others, mass), tabulated(others, others, mass)
     right = _split(xp.concatenate(sums[1:]) - across.T @ (sums[0] * inverse), others)
-    # The right side adds up to 0 over each linked set, but for rounding, which no effects could fit.
+    # The right side adds up to 0 over each linked set, but for rounding that no effects fit.
     for j, (own, sets) in enumerate(zip(masses[1:], references, strict=True)):
         linked = Factor(sets, len(sets))
         right[j] -= own[:, None] * linked.by_row(

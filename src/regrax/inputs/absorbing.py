@@ -35,6 +35,8 @@ class Absorb(NamedTuple):
     # Whether the call resamples, and if it draws whole clusters, the name of their labels.
     resamples: bool = False
     clusters: str | None = None
+    # Whether the call brings predictors of its own.
+    adds_columns: bool = False
 
 
 def requested(X: Any, factors: Any) -> dict[str, dict[str, Any]]:
@@ -43,7 +45,7 @@ def requested(X: Any, factors: Any) -> dict[str, dict[str, Any]]:
     given = () if factors is None else factors if isinstance(factors, tuple) else (factors,)
     found: dict[str, dict[str, Any]] = {}
     for j, factor in enumerate((*written, *given)):
-        parts = factor if isinstance(factor, tuple) else (factor,)
+        parts: Any = factor if isinstance(factor, tuple) else (factor,)
         parts = [
             x for part in parts for x in (part.split(":") if isinstance(part, str) else [part])
         ]
@@ -69,7 +71,7 @@ def factors_of(
         raise ValueError(
             f"n_levels needs one number for each of the {len(wanted)} absorbed factors."
         )
-    found = []
+    found: list[tuple[AbsorbedFactor, Array]] = []
     for (name, parts), bound in zip(wanted.items(), bounds, strict=True):
         if bound is None and is_traced([columns[x] for x in parts]):
             raise ValueError("Traced labels in absorb need their number: pass n_levels as well.")

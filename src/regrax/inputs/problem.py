@@ -52,6 +52,8 @@ class Problem(NamedTuple):
     # With absorbed factors `data` are demeaned. These are the rows as given, and what came out.
     given: Rows | None = None
     tables: Tables | None = None
+    # Takes the same effects out of more columns, (n, m).
+    demeaned: Callable[[Array], Array] | None = None
 
     @property
     def given_rows(self) -> Rows:
@@ -234,7 +236,7 @@ def _absorbed(
     problem: Problem, wanted: dict[str, dict[str, Any]], asked: absorbing.Absorb
 ) -> Problem:
     (data, labels), rows = (problem.data, problem.labels), problem.data.rows
-    if not labels.n_columns:
+    if not (labels.n_columns or asked.adds_columns):
         raise ValueError("The model has no predictor beside its absorbed factors.")
     factors, codes = absorbing.factors_of(
         wanted, asked.n_levels, problem.extras, problem.levels, rows
@@ -246,13 +248,22 @@ def _absorbed(
         else coded("clusters", drawn, keep=rows.keep).codes
     )
     plan, method = absorbing.planned(factors, codes, rows, problem.method, asked, drawn)
-    batch = Batched((data, codes), data.ranks() + [1] * len(codes))
-    within, tables = problem.run(absorb_batch, batch, plan, method.model)
+
+    def absorb(data: Data) -> tuple[Data, Tables]:
+        batch = Batched((data, codes), data.ranks() + [1] * len(codes))
+        return problem.run(absorb_batch, batch, plan, method.model)
+
+    def demeaned(columns: Array) -> Array:
+        return absorb(Data(rows._replace(X=rows.X[:, :0], y=columns.T)))[0].rows.y.T
+
+    within, tables = absorb(data)
     groups = labels.groups and tuple(
         x._replace(positions=tuple(j - 1 for j in x.positions)) for x in labels.groups
     )
     labels = dataclasses.replace(labels, intercept=False, groups=groups, absorbed=factors)
-    return problem._replace(data=within, method=method, labels=labels, given=rows, tables=tables)
+    return problem._replace(
+        data=within, method=method, labels=labels, given=rows, tables=tables, demeaned=demeaned
+    )
 
 
 def _shaped(source: Source, outcomes: bool) -> tuple[Array, Array, dict[str, Array]]:

@@ -42,9 +42,9 @@ def _absorb(problem: Problem, plan: Plan, model: Model) -> tuple[Data, Tables]:
     """One design and its factors' codes. Any leading axes of y are demeaned together."""
     (rows, origins), codes = problem
     xp, (n, k) = namespace(problem), rows.X.shape
-    # Each step starts sums for all the levels, which its rows have to repay.
     chunk = Chunk(rows._replace(y=rows.y.reshape(-1, n).T, labels=None), codes)
     size = bytes_per_item(chunk) + plan.dummies * model.real.itemsize
+    # Each step starts sums for all the levels, which its rows have to repay.
     work = Work(n, size, efficient_step=max(1024, plan.sizes[0]), portable=True)
     run = portable if work.suits_numpy(problem) else compiled
     found = run(structure_of)(rows._replace(X=rows.X[:, :0], y=None), codes, plan, model)
@@ -108,8 +108,8 @@ def _effects(chunk: Chunk, work: Work, anchor: Array, found: Structure, plan: Pl
     factors = plan.factors(chunk.codes)
     levels = [factors[j] for j in chosen], [found.masses[j] for j in chosen]
     references = [found.links.sets[chosen[0], j][1] for j in chosen[1:]]
-    solved = portable(level_effects)(by_level, squares, found.mass, *levels, references)
-    return _Effects(*solved, sums, squares)
+    tables, converged = portable(level_effects)(by_level, squares, found.mass, *levels, references)
+    return _Effects(tables, converged, sums, squares)
 
 
 def _squares(rows: Rows) -> Array:

@@ -24,7 +24,7 @@ from regrax.backend.arrays import (
 from regrax.fit.design import is_moderate, tolerated_amplification
 from regrax.fit.geometry import Geometry
 from regrax.fit.moments import Tally
-from regrax.fit.rows import Data, Model, Origins, Rows
+from regrax.fit.rows import Data, Model, Rows
 from regrax.fit.solve import Solution
 from regrax.fit.statistics import Estimate, statistics
 from regrax.fit.status import FATAL, Status, flag, has
@@ -79,14 +79,16 @@ class Projection(NamedTuple):
 
 
 @portable
-def project(rows: Rows, model: Model) -> Projection:
-    rows = rows._replace(labels=None)
+def project(data: Data, model: Model) -> Projection:
+    rows = data.rows._replace(labels=None)
     solution = solve(rows, model)
     (design, response), fitted = solution, Fitted.of(solution, model)
     # Rounding has left the basis slightly oblique, which a candidate's length would magnify.
     swept, change = _straightened(sum_rows(_gram, rows, fitted), 0.5)
-    square, summary = swept.pivots[-1], summarise(solution, model, Origins())
-    summary = summary._replace(ss_total=square, df_absorbed=summary.nobs - summary.df_resid)
+    square, summary = swept.pivots[-1], summarise(solution, model, data.origins)
+    summary = summary._replace(
+        ss_total=square, ss_absorbed=None, df_absorbed=summary.nobs - summary.df_resid
+    )
     limit = tolerated_amplification(square)
     trusted = (response.ingredients(design) < limit**2 * square) & (design.condition(model) < limit)
     directions = map_chunks(_directions, row_work(rows), rows, fitted, change)
@@ -117,7 +119,7 @@ def _straightened(gram: Array, floor: float) -> tuple[Elimination, Array]:
 @driver
 def fit_scan(
     columns: Transposed,
-    rows: Rows,
+    data: Data,
     projection: Projection,
     method: Method,
     schedule: Schedule,
@@ -130,8 +132,8 @@ def fit_scan(
     """
     candidates = columns.array
     (n, m), (features, null) = candidates.shape, projection
-    work = Work(m, 2 * n * bytes_per_item(rows), schedule, portable=True)
-    arguments = along_last_axis(candidates), rows, method, Constant(gaps)
+    work = Work(m, 2 * n * bytes_per_item(data.rows), schedule, portable=True)
+    arguments = along_last_axis(candidates), data, method, Constant(gaps)
     if method.covariance is not None:
         return map_attempts(_attempt_with, _exact_with, work, *arguments)
     q = len(features.columns)
@@ -146,18 +148,18 @@ def fit_scan(
     return fallback(attempts, lambda at: map_at(at, _exact_with, work, *arguments))
 
 
-def _with(x: Array, rows: Rows, method: Method, gaps: Constant) -> Data:
-    real = method.model.real
+def _with(x: Array, data: Data, method: Method, gaps: Constant) -> Data:
+    rows, real = data.rows, method.model.real
     X = namespace(x, rows).concatenate([rows.X.astype(real), x.astype(real)[:, None]], axis=1)
-    return Data(rows._replace(X=X).keeping(x == x if gaps.value else None))
+    return data._replace(rows=rows._replace(X=X).keeping(x == x if gaps.value else None))
 
 
-def _attempt_with(x: Array, rows: Rows, method: Method, gaps: Constant) -> Attempt:
-    return attempt_fit(_with(x, rows, method, gaps), method, Constant(_test_of_last))
+def _attempt_with(x: Array, data: Data, method: Method, gaps: Constant) -> Attempt:
+    return attempt_fit(_with(x, data, method, gaps), method, Constant(_test_of_last))
 
 
-def _exact_with(x: Array, rows: Rows, method: Method, gaps: Constant) -> CandidateTests:
-    return exact_fit(_with(x, rows, method, gaps), method, Constant(_test_of_last))
+def _exact_with(x: Array, data: Data, method: Method, gaps: Constant) -> CandidateTests:
+    return exact_fit(_with(x, data, method, gaps), method, Constant(_test_of_last))
 
 
 def _test_of_last(data: Data, solution: Solution, method: Method) -> CandidateTests:

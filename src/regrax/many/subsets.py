@@ -105,8 +105,11 @@ def _exact_briefly(mask: Array, source: Source, method: Method) -> Estimate:
 def _concluded(mask: Array, solution: Solution, data: Data, method: Method) -> Estimate:
     if data.origins.x is not None:
         data = data._replace(origins=data.origins._replace(x=where(mask, data.origins.x, 0)))
-    fit = _without_left_out(conclude(data, solution, method), mask, method.model)
-    basis = where(included_terms(mask, method.model.intercept), fit.geometry.basis, 0)
+    fit, model = conclude(data, solution, method), method.model
+    if model.hidden:
+        mask, model = mask[-len(fit.coef) :], Model(False, model.real)
+    fit = _without_left_out(fit, mask, model)
+    basis = where(included_terms(mask, model.intercept), fit.geometry.basis, 0)
     return fit._replace(geometry=fit.geometry._replace(basis=basis))
 
 

@@ -18,8 +18,9 @@ def scan_report(labels: Any, candidates: Array, columns: dict[str, Array], statu
     tables = [table(["Strongest candidates", *columns], rows)]
     if len(names) > _MOST_LISTED:
         tables.append(digest("All candidates", columns.items()))
+    adjusted = [*labels.terms, *(factor.name for factor in labels.absorbed)]
     notes = [
-        f"Adjusted for: {', '.join(labels.terms) or 'nothing'}.",
+        f"Adjusted for: {', '.join(adjusted) or 'nothing'}.",
         f"Standard errors: {labels.covariance}.",
         "The p-values are not adjusted for the number of tests; see adjust_p.",
     ]

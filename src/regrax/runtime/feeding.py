@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, sliced
-from regrax.backend.placement import holds_host, holds_jax, is_traced
+from regrax.backend.placement import holds_host, holds_jax, is_traced, unseen
 from regrax.backend.profile import Profile
 from regrax.runtime.programs import launch, portable
 from regrax.runtime.uploads import uploaded
@@ -105,7 +105,7 @@ class Feed:
 
         def placed(leaf: Array) -> Array:
             resent = spread or (self.in_place and getattr(leaf, "nbytes", 0) <= _MOST_RESENT_BYTES)
-            return leaf if resent else jax.device_put(leaf)
+            return leaf if resent else jax.device_put(unseen(leaf))
 
         self.shared = jax.tree.map(placed, shared if spread else uploaded(shared))
 

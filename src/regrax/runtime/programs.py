@@ -21,6 +21,7 @@ from regrax.backend.placement import (
     is_traced,
     refuse_forked_child,
     unguarded,
+    unseen,
 )
 from regrax.backend.profile import cpu_compiler_options, is_resident, profile_of
 from regrax.backend.varying import program_of
@@ -81,7 +82,7 @@ def launch(
         lent = not fetch and any(
             isinstance(x, np.ndarray) and x.nbytes > _MOST_COPIED for x in arrays
         )
-        arrays = arrays if fetch or lent else host_copy(arrays)
+        arrays = list(map(unseen, arrays)) if fetch or lent else host_copy(arrays)
         with jax.core.eval_context():
             result = _program(*signature, profile_of(arrays).shares_memory)(arrays)
     if fetch:

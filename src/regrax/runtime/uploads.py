@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, leaves
+from regrax.backend.placement import unseen
 from regrax.backend.profile import profile_of
 
 # Smaller arrays travel with the launch that needs them.
@@ -40,7 +41,7 @@ def uploaded(tree: Tree) -> Tree:
         held + sum(x.nbytes for x in new.values()) > room
     ):
         return tree
-    copies.update({key: (x, jax.device_put(x)) for key, x in new.items()})
+    copies.update({key: (x, jax.device_put(unseen(x))) for key, x in new.items()})
     return jax.tree.map(lambda x: copies[_identity(x)][1] if isinstance(x, np.ndarray) else x, tree)
 
 

@@ -84,7 +84,8 @@ class Evaluation:
             return value
         reach, is_ordered = piece.reach, piece.is_ordered
         if not piece.is_row_wise:
-            reach, is_ordered = map(max, (reach, is_ordered), _probed(piece, inputs, value))
+            tried = _probed(piece, inputs, value)
+            reach, is_ordered = max(reach, tried[0]), is_ordered or tried[1]
         self.reach = max(self.reach, reach := EVERYWHERE if summarises else reach)
         if is_ordered:
             require_time_order("it", self.frame.index, groups)
