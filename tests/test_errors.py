@@ -52,8 +52,8 @@ REFUSED = {
         X, changed(y, ids != 1, np.nan), cov=rx.Cluster(ids), missing="drop"
     ),
     "n_clusters": lambda: jax.jit(lambda ids: rx.ols(X, y, cov=rx.Cluster(ids)))(ids),
-    "one or two ways": lambda: rx.Cluster((ids, ids, ids)),
-    "Two-way": lambda: rx.Cluster((ids, ids), "CR2"),
+    "up to four ways": lambda: rx.Cluster((ids,) * 5),
+    "several ways": lambda: rx.Cluster((ids, ids), "CR2"),
     "lags": lambda: rx.NeweyWest(-1),
     "time order": lambda: weighted(cov=rx.NeweyWest()),
     "level=0.95": lambda: rx.ols(X, y).conf_int(0.05),

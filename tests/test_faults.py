@@ -206,7 +206,7 @@ TAKES_LABELS = {
     "wild_test": lambda X, y, ids: rx.wild_test(X, y, 1, clusters=ids, **RESAMPLED),
 }
 NESTED = {
-    "three lists": (A.tolist(), B.tolist(), (A % 3).tolist()),
+    "five lists": (A.tolist(), B.tolist(), *[(A % 3).tolist()] * 3),
     "list of arrays": [A, B],
     "list of lists": [A.tolist(), B.tolist()],
 }
@@ -215,8 +215,14 @@ NESTED = {
 @pytest.mark.parametrize("ids", NESTED)
 @pytest.mark.parametrize("call", TAKES_LABELS)
 def test_a_sequence_of_label_sequences_is_not_taken_for_a_batch(call, ids):
-    with pytest.raises(ValueError, match=r"tuple|two"):
+    with pytest.raises(ValueError, match=r"tuple|two|four"):
         TAKES_LABELS[call](*regression(0), NESTED[ids])
+
+
+def test_a_tuple_of_three_lists_is_three_ways():
+    ways = (A, B, A % 3)
+    as_lists = rx.ols(*regression(0), cov=rx.Cluster(tuple(x.tolist() for x in ways)))
+    assert_allclose(as_lists.se, rx.ols(*regression(0), cov=rx.Cluster(ways)).se)
 
 
 def test_flat_labels_two_ways_and_an_array_of_labels_keep_their_meanings():

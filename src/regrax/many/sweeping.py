@@ -157,6 +157,7 @@ def swept(
         log_weights=zero + factor.tally.log_weights,
         status=jnp.full(m, factor.status),
         df_absorbed=jnp.zeros(m, factor.tally.nobs.dtype),
+        df_nested=jnp.zeros(m, np.int32),
     )
     return Attempt(summaries, trusted | (factor.status != 0))
 
