@@ -91,6 +91,11 @@ LARGE = [
     ),
     ("1,000,000 stacked fits of n=100, k=5", data(10**6, 100, 5), "ols(X, y)"),
     (
+        "1,000,000 workers and 10 years absorbed, n=10,000,000, k=5",
+        data(10**7, 5) + "; worker, year = np.divmod(np.arange(len(y)), 10)",
+        "ols(X, y, absorb=(worker, year), cov=rx.Cluster(worker))",
+    ),
+    (
         "10,000,000 resamples of n=100, k=4, with intervals",
         data(100, 4),
         "bootstrap(X, y, key=0, n_resamples=10**7); result.conf_int()",

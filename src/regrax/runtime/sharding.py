@@ -109,7 +109,7 @@ def _batch_axes(args: Any) -> tuple[list[range], Shape]:
         own: list[range] = []
         if isinstance(arg, Data | Batched):
             batch = Batched(arg, arg.ranks()) if isinstance(arg, Data) else arg
-            own, shape = [range(len(x)) for x in batch.shapes()], batch.shape()
+            own, shape = [range(len(x)) for x in batch.shapes()], batch.shape() or shape
         elif isinstance(arg, Transposed):
             own, shape = [range(1, 2)], arg.array.shape[1:]
         spans += own + [range(0)] * (len(leaves(arg)) - len(own))
