@@ -120,11 +120,15 @@ class FitMethods(Ols):
         wald = reference.wald(solved(fit), self.RESTRICTIONS[:, 1 - first :], 0.25)
         ss = np.zeros(3)
         ss[~fit.aliased[first:]] = reference.anova(fit, sequential=False, first=first).ss
+        f = fit.t[first:] ** 2
+        if model.choice["aliased"]:
+            # x1 adds nothing to x2, which is twice it.
+            ss[0], f[0] = 0, np.nan
         return (
             read(reference.collinearity(fit), ["vif", "standardized_coef", "condition"])
             | read(wald, ["statistic", "p"])
             | read(points, ["conf_int", "pred_int"])
-            | {"log_p": np.log(fit.p), "anova.ss": ss, "anova.f": fit.t[first:] ** 2}
+            | {"log_p": np.log(fit.p), "anova.ss": ss, "anova.f": f}
             | {"delta.estimate": fit.coef[-1] ** 2, "delta.se": abs(2 * fit.coef * fit.se)[-1]}
             | {"delta.p": 2 * stats.t.sf(abs(fit.t) / 2, fit.df_t)[-1]}
             | {"residuals": [1, 2] - points.mean}

@@ -65,9 +65,9 @@ def heeded(monkeypatch):
         seen.update(["batch_size"] * (work.schedule.batch_size is not None))
         return step(work, *args)
 
-    def watched_shard_map(*args, mesh, **kwargs):
-        seen.update(["mesh"] * (mesh.size == jax.device_count()))
-        return shard_map(*args, mesh=mesh, **kwargs)
+    def watched_shard_map(*args, **kwargs):
+        seen.update(["mesh"] * ("mesh" in kwargs and kwargs["mesh"].size == jax.device_count()))
+        return shard_map(*args, **kwargs)
 
     monkeypatch.setattr(Work, "step", watched_step)
     monkeypatch.setattr(jax, "shard_map", watched_shard_map)

@@ -255,3 +255,13 @@ def test_a_mesh_of_one_device(axis):
 
     for run in (p_values, jax.jit(p_values)):
         assert_allclose(run(cut), p_values(data), atol=1e-4)
+
+
+def test_one_index_picks_models_with_x64_off_and_then_on():
+    X, y = (x.astype(np.float32) for x in regression(0))
+    chosen = np.array([2, 0])
+    for wide in (False, True):
+        with jax.enable_x64(wide):
+            fits = rx.ols(jnp.asarray(X), jnp.stack([y, 2 * y, 3 * y]))
+            picked = jax.jit(lambda fits: fits[chosen].coef)(fits)
+            assert_array_equal(picked, np.asarray(fits.coef)[chosen])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from regrax.backend.arrays import Array, Tree, namespace
-from regrax.backend.placement import fetched, holds_jax, is_traced, unguarded
+from regrax.backend.placement import fetched, holds_jax, is_traced, unguarded, unseen
 from regrax.inputs import checks
 from regrax.inputs.extras import require
 from regrax.inputs.precision import computed
@@ -99,7 +99,7 @@ class Result(Stored):
 
 def _picked(arrays: Tree, parts: tuple[Any, ...], depth: int) -> Tree:
     def pick(leaf: Array) -> Array:
-        index = parts + (slice(None),) * (leaf.ndim - depth)
+        index = (*map(unseen, parts),) + (slice(None),) * (leaf.ndim - depth)
         if not holds_jax(leaf) and not is_traced(parts):
             return leaf[index]
         # Explicit axes have to be told where the picked models go: to every device.
