@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import regrax as rx
 from benchmarks.harness import Contest, Job, Peer, regression_data
+from benchmarks.jobs.inside_jit import by_cholesky
 
 FRAME = """
 import json, numpy as np, pandas as pd
@@ -85,16 +85,6 @@ def bootstraps():
     peer = Peer("scipy", lambda: in_new_process(SAMPLES, THEIR_BOOTSTRAPS), 1)
     ours = in_new_process(SAMPLES, OUR_BOOTSTRAPS)
     return Contest("500 to 600 rows, 1 to 4 columns", ours, [peer], rtol=0.07)
-
-
-def by_cholesky(X, y):
-    design = jnp.column_stack([jnp.ones_like(y), X])
-    n, p = design.shape
-    factor = jax.scipy.linalg.cho_factor(design.T @ design)
-    coef = jax.scipy.linalg.cho_solve(factor, design.T @ y)
-    residuals = y - design @ coef
-    inverse = jax.scipy.linalg.cho_solve(factor, jnp.eye(p))
-    return coef / jnp.sqrt(residuals @ residuals / (n - p) * jnp.diagonal(inverse))
 
 
 def compiling(gradient, n=1000, k=8):

@@ -8,8 +8,8 @@ import regrax as rx
 from benchmarks.harness import Contest, Job, Peer, regression_data
 
 
-def by_hand(X, y, robust=False):
-    """t and p, by Cholesky and JAX's incomplete beta function."""
+def by_cholesky(X, y, robust=False):
+    """The t statistics, with no checks."""
     design = jnp.column_stack([jnp.ones_like(y), X])
     n, p = design.shape
     factor = jax.scipy.linalg.cho_factor(design.T @ design)
@@ -21,8 +21,14 @@ def by_hand(X, y, robust=False):
         pulls = design @ inverse
         scaled = residuals / (1 - (pulls * design).sum(axis=1))
         variances = scaled**2 @ pulls**2
-    t = coef / jnp.sqrt(variances)
-    return t, jax.scipy.special.betainc((n - p) / 2, 0.5, (n - p) / (n - p + t * t))
+    return coef / jnp.sqrt(variances)
+
+
+def by_hand(X, y, robust=False):
+    """t, and p by JAX's incomplete beta function."""
+    t = by_cholesky(X, y, robust)
+    df = len(y) - len(t)
+    return t, jax.scipy.special.betainc(df / 2, 0.5, df / (df + t * t))
 
 
 def by_regrax(X, y, robust=False):
